@@ -1,0 +1,1 @@
+"""Measuring models: perplexity, divergence, timing and the roofline."""

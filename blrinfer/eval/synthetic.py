@@ -1,0 +1,52 @@
+"""Random TLR matrices of a given shape and size, for timing. Speed depends on ranks, not on values."""
+
+import math
+import random
+
+import torch
+
+from blrinfer.formats.grid import Grid, spare_rank, tile_values
+from blrinfer.formats.layout import Side, TLRLayout
+from blrinfer.formats.packing import PackedTLR
+
+
+def varied_layout(
+    height: int, width: int, grid: Grid, keep: float, pivoted: bool = False, seed: int = 0
+) -> TLRLayout:
+    """A layout whose ranks are drawn from 0.5 to 1.5 times their mean, and that stores `keep` of the matrix.
+
+    It is as near to `keep` as the grid's alignment allows, from either side.
+    """
+    heights, widths, alignment = grid.over(height, width)
+    draw = random.Random(seed)
+    tiles = [(p, q, draw.uniform(0.5, 1.5)) for p in heights for q in widths]
+    side: Side = "outer" if len(widths) == 1 and height >= width else "inner"
+
+    def sized(scale: float) -> list[tuple[int, int]]:
+        ranks = [min(round(scale * share / alignment), min(p, q) // alignment) * alignment for p, q, share in tiles]
+        return [(rank, rank - spare_rank(rank, alignment) if pivoted else 0) for rank in ranks]
+
+    def excess(scale: float) -> float:
+        stored = sum(tile_values(p, q, *tile) for (p, q, _), tile in zip(tiles, sized(scale), strict=True))
+        return stored - keep * height * width
+
+    low, high = 0.0, 2.0 * max(height, width)
+    while high - low > 1e-3:
+        middle = (low + high) / 2
+        low, high = (low, middle) if excess(middle) > 0 else (middle, high)
+    chosen = sized(min(low, high, key=lambda scale: abs(excess(scale))))
+    rows = [chosen[start : start + len(widths)] for start in range(0, len(chosen), len(widths))]
+    ranks, pivots = (tuple(tuple(tile[part] for tile in row) for row in rows) for part in (0, 1))
+    return TLRLayout(heights, widths, ranks, pivots, side, alignment)
+
+
+def random_matrix(layout: TLRLayout, dtype: torch.dtype, device: torch.device | str) -> PackedTLR:
+    """Normal factors, scaled so that both stages give outputs about as large as their inputs."""
+    outer = torch.zeros(layout.outer_size, dtype=dtype, device=device)
+    packed = PackedTLR(layout, outer, outer.new_zeros(layout.inner_size))
+    for tile in layout.tiles:
+        if tile.rank:
+            stored = packed.stored(tile)
+            stored.outer[: tile.rank].normal_(std=1 / math.sqrt(sum(layout.ranks[tile.row])))
+            stored.inner[: tile.rank].normal_(std=1 / math.sqrt(tile.width))
+    return packed

@@ -1,0 +1,59 @@
+"""Timing several calls against each other."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from itertools import pairwise
+from typing import TypeVar
+
+import torch
+
+Name = TypeVar("Name")
+
+
+def time_in_turn(calls: Mapping[Name, Callable[[], object]], device: torch.device, rounds: int) -> dict[Name, float]:
+    """The median seconds of each call. They take turns, because a GPU's clock drifts as it warms."""
+    order = list(calls) * (rounds + 1)
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            events = [torch.cuda.Event(enable_timing=True) for _ in range(len(order) + 1)]
+            events[0].record()
+            for name, event in zip(order, events[1:], strict=True):
+                calls[name]()
+                event.record()
+            torch.cuda.synchronize()
+        seconds = [start.elapsed_time(end) / 1e3 for start, end in pairwise(events)]
+    else:
+        clock = [time.perf_counter()]
+        for name in order:
+            calls[name]()
+            clock.append(time.perf_counter())
+        seconds = [end - start for start, end in pairwise(clock)]
+    # The first round only warms up.
+    return {name: statistics.median(seconds[len(calls) + i :: len(calls)]) for i, name in enumerate(calls)}
+
+
+@cache
+def _capture_stream() -> torch.cuda.Stream:
+    return torch.cuda.Stream()
+
+
+def captured(calls: Iterable[Callable[[], object]]) -> Callable[[], None]:
+    """The calls, one after another, as the replay of one CUDA graph."""
+    calls, graph, stream = list(calls), torch.cuda.CUDAGraph(), _capture_stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        calls[0]()
+        graph.capture_begin()
+        try:
+            for call in calls:
+                call()
+        finally:
+            graph.capture_end()
+    torch.cuda.current_stream().wait_stream(stream)
+
+    def replay(keep_alive: object = calls) -> None:
+        graph.replay()
+
+    return replay

@@ -1,0 +1,1 @@
+"""What a compressed matrix is: its layout, packing and validation. Plain torch."""

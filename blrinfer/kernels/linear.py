@@ -1,0 +1,108 @@
+"""`x @ W.T + bias` for a TLR matrix W, as a torch operator with a gradient."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from blrinfer.errors import BlrinferError
+from blrinfer.kernels import reference
+from blrinfer.kernels.dispatch import Plan, plan_for
+
+
+def _vector_ready(tensor: Tensor) -> Tensor:
+    """The tensor, contiguous and 16-byte aligned. It is copied only if it is not."""
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _check(plan: Plan, x: Tensor, outer: Tensor, inner: Tensor, bias: Tensor | None, table: Tensor) -> None:
+    """The kernels follow the table without looking at the tensors' sizes, so those are checked here."""
+    layout, dtype, device = plan.layout, x.dtype, x.device
+    if x.shape[-1] != layout.shape[1]:
+        raise BlrinferError(f"the input has {x.shape[-1]} features, and the layer takes {layout.shape[1]}")
+    for tensor, size in ((outer, layout.outer_size), (inner, layout.inner_size), (bias, layout.shape[0])):
+        if tensor is None:
+            continue
+        if tensor.dtype != dtype or tensor.device != device:
+            raise BlrinferError(f"the input is {dtype} on {device}, the layer {tensor.dtype} on {tensor.device}")
+        if tensor.numel() != size:
+            raise BlrinferError(f"the layer has a tensor of {tensor.numel()} values where its ranks need {size}")
+    if table.device != device or table.numel() != len(plan.table):
+        raise BlrinferError("the table is not this layer's, or is on another device than the input")
+
+
+def _run(x: Tensor, outer: Tensor, inner: Tensor, bias: Tensor | None, table: Tensor, key: str) -> Tensor:
+    device = x.device
+    if device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            return _run(x, outer, inner, bias, table, key)
+    plan = plan_for(key)
+    _check(plan, x, outer, inner, bias, table)
+    out_features, in_features = plan.layout.shape
+    source = _vector_ready(x).view(-1, in_features)
+    outer, inner = _vector_ready(outer), _vector_ready(inner)
+    bias = None if bias is None else _vector_ready(bias)
+    tokens, length = source.shape[0], plan.run_length(x.itemsize)
+    y = x.new_empty((*x.shape[:-1], out_features))
+    target = y.view(tokens, out_features)
+    # Each call has its own intermediate from torch's allocator, so threads and streams share nothing.
+    middle = x.new_empty((min(tokens, length), plan.rank))
+    for start in range(0, tokens, length):
+        count = min(length, tokens - start)
+        first, second = plan.steps(count, device, x.dtype, bias is not None)
+        if count == tokens:
+            rows, z, out = source, middle, target
+        else:
+            rows, z, out = source[start : start + count], middle[:count], target[start : start + count]
+        first.run(rows, inner, None, z, table)
+        second.run(z, outer, bias, out, table)
+    return y
+
+
+_operator = torch.library.custom_op("blrinfer::tlr_linear", _run, mutates_args=())
+
+
+@_operator.register_fake
+def _output_like(x: Tensor, outer: Tensor, inner: Tensor, bias: Tensor | None, table: Tensor, key: str) -> Tensor:
+    return x.new_empty((*x.shape[:-1], plan_for(key).layout.shape[0]))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:3])
+    ctx.key = inputs[5]
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, outer, inner = ctx.saved_tensors
+    plan = plan_for(ctx.key)
+    first, second = plan.first.stage, plan.second.stage
+    source, grad = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
+    for_x, for_outer, for_inner, for_bias = ctx.needs_input_grad[:4]
+    middle_grad = reference.source_gradient(second, outer, grad)
+    return (
+        reference.source_gradient(first, inner, middle_grad).view(x.shape) if for_x else None,
+        # The intermediate is computed again, not kept: it can be larger than the input.
+        reference.factor_gradient(second, reference.forward(first, source, inner), grad) if for_outer else None,
+        reference.factor_gradient(first, source, middle_grad) if for_inner else None,
+        grad.sum(0) if for_bias else None,
+        None,
+        None,
+    )
+
+
+_operator.register_autograd(_backward, setup_context=_save)
+
+
+def tlr_linear(x: Tensor, outer: Tensor, inner: Tensor, bias: Tensor | None, table: Tensor, key: str) -> Tensor:
+    """x: [..., in_features] -> [..., out_features]. `key` is the layout's, and `table` its plan's."""
+    kind = x.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind) and x.dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(kind)
+        x, outer, inner = x.to(dtype), outer.to(dtype), inner.to(dtype)
+        bias = None if bias is None else bias.to(dtype)
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or type(x) is not Tensor or kind == "meta":
+        return _operator(x, outer, inner, bias, table, key)
+    # With nothing to record or trace, the dispatcher would only add to the host time of a decode step.
+    return _run(x, outer, inner, bias, table, key)

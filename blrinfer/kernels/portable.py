@@ -1,0 +1,206 @@
+"""A stage as one Triton kernel that runs on any card from Ampere on. It also serves decoding on Hopper."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from blrinfer.kernels.launch import Launcher
+from blrinfer.kernels.plan import Product
+from blrinfer.kernels.tables import Placed
+from blrinfer.kernels.tuning import PortableConfig
+
+_FIELDS = tl.constexpr(len(Product._fields))
+# Token blocks that walk over the column blocks together, so that they share each panel in the L2 cache.
+_GROUP = tl.constexpr(16)
+
+
+@triton.jit
+def _aligned(value: tl.tensor, GRANULE: tl.constexpr) -> tl.tensor:
+    """The value itself, in a form from which the compiler sees that it may use vector loads."""
+    return value // GRANULE * GRANULE
+
+
+@triton.jit
+def _find_product(
+    products: tl.tensor, count: tl.tensor, block: tl.tensor, BLOCK_N: tl.constexpr, SLOTS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The product that owns a column block, and the block's first column within that product."""
+    slots = tl.arange(0, SLOTS)
+    widths = tl.load(products + slots * _FIELDS, mask=slots < count, other=0).to(tl.int32)
+    blocks = tl.cdiv(widths, BLOCK_N)
+    before = tl.cumsum(blocks, 0) <= block
+    product = products + tl.sum(before.to(tl.int32)) * _FIELDS
+    return product, (block - tl.sum(tl.where(before, blocks, 0))) * BLOCK_N
+
+
+@triton.jit
+def _prefetch(
+    start: tl.tensor,
+    stride: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Ask the L2 cache for the corner [ROWS, COLUMNS] of a matrix [rows, columns], 64 bytes a request."""
+    row = tl.minimum(tl.arange(0, ROWS), rows - 1)
+    column = tl.minimum(tl.arange(0, (COLUMNS + 31) // 32) * 32, columns - 1)
+    pointers = start + row[:, None].to(tl.int64) * stride + column[None, :]
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, is_pure=False, pack=1
+    )
+
+
+@triton.jit
+def _multiply(
+    left: tl.tensor,
+    right: tl.tensor,
+    left_mask: tl.tensor,
+    right_mask: tl.tensor,
+    depth: tl.tensor,
+    right_step: tl.tensor,
+    BLOCK_K: tl.constexpr,
+    SPLIT: tl.constexpr,
+) -> tl.tensor:
+    """The product of the rows that `left` points to and the columns that `right` points to, in float32."""
+    if SPLIT == 1:
+        k = tl.arange(0, BLOCK_K)
+        left_k, right_k = k[None, :], k[:, None]
+        left, left_mask = left[:, None] + left_k, left_mask[:, None]
+        right, right_mask = right[None, :] + right_k * right_step, right_mask[None, :]
+        total = tl.zeros((left.shape[0], right.shape[1]), tl.float32)
+    else:
+        # A few tokens give a block too small to share among warps, so each warp takes part of the depth.
+        part: tl.constexpr = BLOCK_K // SPLIT
+        k = tl.arange(0, SPLIT)[:, None] * part + tl.arange(0, part)[None, :]
+        left_k, right_k = k[:, None, :], k[:, :, None]
+        left, left_mask = left[None, :, None] + left_k, left_mask[None, :, None]
+        right, right_mask = right[None, None, :] + right_k * right_step, right_mask[None, None, :]
+        total = tl.zeros((SPLIT, left.shape[1], right.shape[2]), tl.float32)
+    for done in range(0, depth, BLOCK_K):
+        a = tl.load(left, mask=left_mask & (left_k < depth - done), other=0.0)
+        b = tl.load(right, mask=right_mask & (right_k < depth - done), other=0.0)
+        total = tl.dot(a, b, total)
+        left += BLOCK_K
+        right += BLOCK_K * right_step
+    if SPLIT > 1:
+        result = tl.sum(total, 0)
+    else:
+        result = total
+    return result
+
+
+@triton.jit(
+    do_not_specialize=["tokens", "source_stride", "target_stride", "fused_at", "count", "scatter_at", "blocks"]
+)
+def portable_stage(
+    source: tl.tensor,
+    factor: tl.tensor,
+    bias: tl.tensor,
+    target: tl.tensor,
+    table: tl.tensor,
+    tokens: tl.int32,
+    source_stride: tl.int32,
+    target_stride: tl.int32,
+    fused_at: tl.int32,
+    count: tl.int32,
+    scatter_at: tl.int32,
+    blocks: tl.int32,
+    INNER: tl.constexpr,
+    CARRY: tl.constexpr,
+    SCATTER: tl.constexpr,
+    GRANULE: tl.constexpr,
+    SLOTS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SPLIT: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    PREFETCH: tl.constexpr,
+) -> None:
+    group, within = tl.program_id(0) // (_GROUP * blocks), tl.program_id(0) % (_GROUP * blocks)
+    group_size = tl.minimum(tl.cdiv(tokens, BLOCK_M) - group * _GROUP, _GROUP)
+    rows = (group * _GROUP + within % group_size) * BLOCK_M + tl.arange(0, BLOCK_M)
+
+    product, first = _find_product(table + fused_at, count, within // group_size, BLOCK_N, SLOTS)
+    width = _aligned(tl.load(product).to(tl.int32), GRANULE)
+    depth = _aligned(tl.load(product + 1).to(tl.int32), GRANULE)
+    source_column = _aligned(tl.load(product + 2), GRANULE)
+    target_column = _aligned(tl.load(product + 3), GRANULE)
+    panel = factor + _aligned(tl.load(product + 4), GRANULE)
+    columns = first + tl.arange(0, BLOCK_N)
+    row_mask, column_mask = rows < tokens, columns < width
+
+    if OVERLAP:
+        # This kernel may start while the one before it still runs. Its weights do not depend on that one.
+        if PREFETCH > 0:
+            if depth > 0:
+                if INNER:
+                    _prefetch(panel + first.to(tl.int64) * depth, depth, width - first, depth, BLOCK_N, PREFETCH)
+                else:
+                    _prefetch(panel + first, width, depth, width - first, PREFETCH, BLOCK_N)
+        gdc_wait()
+        gdc_launch_dependents()
+
+    source_rows = source + rows.to(tl.int64) * _aligned(source_stride, GRANULE)
+    left = source_rows + source_column
+    if INNER:
+        right = panel + columns.to(tl.int64) * depth
+        total = _multiply(left, right, row_mask, column_mask, depth, 1, BLOCK_K, SPLIT)
+    else:
+        total = _multiply(left, panel + columns, row_mask, column_mask, depth, width, BLOCK_K, SPLIT)
+
+    if CARRY:
+        carry = _aligned(tl.load(product + 5).to(tl.int32), GRANULE)
+        carried = source_rows[:, None] + _aligned(tl.load(product + 6), GRANULE) + columns[None, :]
+        total += tl.load(carried, mask=row_mask[:, None] & (columns < carry)[None, :], other=0.0)
+    places = target_column + columns
+    if bias is not None:
+        total += tl.load(bias + places, mask=column_mask, other=0.0)[None, :]
+    if SCATTER:
+        places = tl.load(table + scatter_at + places, mask=column_mask, other=0)
+        places = tl.max_contiguous(tl.multiple_of(places, GRANULE), GRANULE)
+    out = target + rows.to(tl.int64)[:, None] * _aligned(target_stride, GRANULE) + places[None, :]
+    tl.store(out, total.to(target.dtype.element_ty), mask=row_mask[:, None] & column_mask[None, :])
+
+
+class PortableStage:
+    """One stage, bound to one configuration of the kernel."""
+
+    def __init__(self, placed: Placed, config: PortableConfig, overlap: bool, variant: object) -> None:
+        """`overlap` turns on programmatic dependent launch, which needs Hopper."""
+        stage = placed.stage
+        constants = {
+            "INNER": stage.inner,
+            "CARRY": any(product.carry for product in stage.fused),
+            "SCATTER": stage.scatter is not None,
+            "GRANULE": 8 if stage.granule >= 8 else 1,
+            "SLOTS": max(32, triton.next_power_of_2(len(stage.fused))),
+            "BLOCK_M": config.block_m,
+            "BLOCK_N": config.block_n,
+            "BLOCK_K": config.block_k,
+            "SPLIT": config.split,
+            "OVERLAP": overlap,
+            "PREFETCH": config.prefetch if overlap else 0,
+        }
+        options = {"num_warps": config.warps, "num_stages": config.stages, "launch_pdl": overlap}
+        self.launcher = Launcher(portable_stage, constants, options, variant)
+        self._block_m = config.block_m
+        self._blocks = sum(-(-product.width // config.block_n) for product in stage.fused)
+        self._sizes = (
+            stage.source_width,
+            stage.target_width,
+            placed.fused_at,
+            len(stage.fused),
+            placed.scatter_at,
+            self._blocks,
+        )
+
+    def __call__(
+        self, source: Tensor, factor: Tensor, bias: Tensor | None, target: Tensor, table: torch.Tensor
+    ) -> None:
+        tokens = source.shape[0]
+        programs = -(-tokens // self._block_m) * self._blocks
+        self.launcher(programs, source.get_device(), source, factor, bias, target, table, tokens, *self._sizes)

@@ -1,0 +1,65 @@
+"""A stage in plain torch, forward and backward. It runs on any device and in any floating-point type."""
+
+import torch
+from torch import Tensor
+
+from blrinfer.kernels.plan import Product, Stage
+
+
+def panel(stage: Stage, product: Product, factor: Tensor) -> Tensor:
+    """A view [depth, width] of the product's part of the packed factor."""
+    values = factor[product.offset : product.offset + product.width * product.depth]
+    if stage.inner:
+        return values.view(product.width, product.depth).T
+    return values.view(product.depth, product.width)
+
+
+def add_carry(product: Product, source: Tensor, target: Tensor) -> None:
+    if product.carry:
+        carried = source.narrow(1, product.carry_from, product.carry)
+        target.narrow(1, product.target, product.carry).add_(carried)
+
+
+def run(stage: Stage, source: Tensor, factor: Tensor, bias: Tensor | None, target: Tensor) -> None:
+    """Fill target: [tokens, target_width] from source: [tokens, source_width]."""
+    for product in stage.joined:
+        left, right = source.narrow(1, product.source, product.depth), panel(stage, product, factor)
+        out = target.narrow(1, product.target, product.width)
+        if bias is None:
+            torch.mm(left, right, out=out)
+        else:
+            torch.addmm(bias.narrow(0, product.target, product.width), left, right, out=out)
+        add_carry(product, source, target)
+
+
+def forward(stage: Stage, source: Tensor, factor: Tensor) -> Tensor:
+    """The stage's target, from operations that autograd and torch.compile can trace."""
+    pieces = [source[:, :0]]
+    for product in sorted(stage.joined, key=lambda p: p.target):
+        piece = source.narrow(1, product.source, product.depth) @ panel(stage, product, factor)
+        if product.carry:
+            carried = source.narrow(1, product.carry_from, product.carry)
+            piece = piece + torch.nn.functional.pad(carried, (0, product.width - product.carry))
+        pieces.append(piece)
+    return torch.cat(pieces, dim=1)
+
+
+def source_gradient(stage: Stage, factor: Tensor, grad: Tensor) -> Tensor:
+    """The gradient of the source, from grad: [tokens, target_width]."""
+    result = grad.new_zeros(grad.shape[0], stage.source_width)
+    for product in stage.joined:
+        part = grad.narrow(1, product.target, product.width)
+        result.narrow(1, product.source, product.depth).add_(part @ panel(stage, product, factor).T)
+        if product.carry:
+            result.narrow(1, product.carry_from, product.carry).add_(part[:, : product.carry])
+    return result
+
+
+def factor_gradient(stage: Stage, source: Tensor, grad: Tensor) -> Tensor:
+    """The gradient of the packed factor, from grad: [tokens, target_width]."""
+    pieces = [grad.new_zeros(0)]
+    for product in stage.joined:
+        left = source.narrow(1, product.source, product.depth)
+        right = grad.narrow(1, product.target, product.width)
+        pieces.append((right.T @ left if stage.inner else left.T @ right).flatten())
+    return torch.cat(pieces)

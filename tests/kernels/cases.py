@@ -1,0 +1,95 @@
+"""Layouts that the back ends are tested on, and the float64 reference that they are held to."""
+
+import torch
+from hypothesis import strategies as st
+
+from blrinfer.eval.synthetic import random_matrix
+from blrinfer.formats.layout import TLRLayout
+from blrinfer.kernels.dispatch import plan_for
+from blrinfer.kernels.linear import tlr_linear
+
+# Relative RMS error. The intermediate and the output are each rounded once, which gives about 0.6 of these.
+TOLERANCE = {torch.bfloat16: 4.5e-3, torch.float16: 6e-4, torch.float32: 2e-6, torch.float64: 1e-14}
+
+
+def layout(heights, widths, ranks, pivots=None, side="inner", alignment=8):
+    pivots = pivots or [[0] * len(widths)] * len(heights)
+    tables = (tuple(map(tuple, table)) for table in (ranks, pivots))
+    return TLRLayout(tuple(heights), tuple(widths), *tables, side, alignment)
+
+
+SMALL = {
+    "whole": layout([72], [200], [[19]]),
+    "ragged": layout([64, 40, 13], [48, 80, 37], [[5, 33, 0], [40, 1, 17], [13, 0, 9]]),
+    "dense-tiles": layout([64, 24], [48, 37], [[48, 11], [3, 37]], [[48, 0], [0, 37]]),
+    "empty-row-and-column": layout([32, 40], [64, 24], [[0, 0], [16, 0]]),
+    "all-empty": layout([32, 8], [24], [[0], [0]]),
+    "grid": layout([96, 160], [128, 72], [[24, 56], [88, 8]]),
+    "outer-pivots": layout([96, 104, 40], [136], [[56], [90], [40]], [[48], [88], [40]], "outer"),
+    "inner-pivots": layout([152], [88, 72, 64], [[40, 70, 9]], [[32, 64, 0]]),
+    "inner-pivots-in-rows": layout([88, 72], [120], [[40], [64]], [[32], [56]]),
+}
+
+# Every size is a multiple of 64, so the Hopper kernel takes these.
+ALIGNED = {
+    "aligned-grid": layout([320, 512], [448, 256, 192], [[64, 192, 0], [320, 128, 192]], alignment=64),
+    "aligned-dense-tile": layout([384, 192], [320, 320], [[320, 64], [0, 0]], [[320, 0], [0, 0]], alignment=64),
+    "aligned-outer-pivots": layout(
+        [576, 576, 512, 128], [640], [[384], [128], [64], [128]], [[320], [64], [0], [128]], "outer", 64
+    ),
+    "aligned-inner-pivots": layout([704], [576, 512, 448], [[384, 192, 128]], [[320, 128, 64]], alignment=64),
+}
+
+
+@st.composite
+def layouts(draw, alignments=(1, 2, 8), most=40):
+    alignment = draw(st.sampled_from(alignments))
+    sizes = st.lists(st.integers(1, most), min_size=1, max_size=4)
+    heights, widths = draw(sizes), draw(sizes)
+    side = draw(st.sampled_from(["inner", "outer"])) if len(widths) == 1 else "inner"
+
+    def tile(height, width):
+        kind = draw(st.sampled_from(["plain", "pivoted", "dense"]))
+        if kind == "dense":
+            return (width if side == "inner" else height,) * 2
+        rank = draw(st.integers(0, min(height, width)))
+        return rank, draw(st.integers(0, rank // alignment)) * alignment if kind == "pivoted" else 0
+
+    tiles = [[tile(height, width) for width in widths] for height in heights]
+    ranks, pivots = ([[tile[part] for tile in row] for row in tiles] for part in (0, 1))
+    return layout(heights, widths, ranks, pivots, side, alignment)
+
+
+def relative_error(actual, expected):
+    return ((actual.double() - expected).norm() / expected.norm().clamp_min(1e-30)).item()
+
+
+class Case:
+    """A random layer, and inputs for it."""
+
+    def __init__(self, layout, dtype, device="cpu", bias=True):
+        self.layout, self.dtype, self.device = layout, dtype, device
+        self.matrix = random_matrix(layout, dtype, device)
+        self.bias = torch.randn(layout.shape[0], dtype=dtype, device=device) if bias else None
+        self.plan = plan_for(layout.key)
+        self.table = self.plan.new_table(device)
+
+    def input(self, *shape):
+        return torch.randn(*shape, self.layout.shape[1], dtype=self.dtype, device=self.device)
+
+    def __call__(self, x):
+        return tlr_linear(x, self.matrix.outer, self.matrix.inner, self.bias, self.table, self.layout.key)
+
+    def run_stages(self, x, first, second):
+        """Run two stage kernels into buffers of NaN, so that a column that is not written shows."""
+        middle, y = (x.new_full((len(x), n), torch.nan) for n in (self.plan.rank, self.layout.shape[0]))
+        if self.plan.rank:
+            first(x, self.matrix.inner, None, middle, self.table)
+        second(middle, self.matrix.outer, self.bias, y, self.table)
+        return y
+
+    def check(self, x, y):
+        exact = self.matrix._replace(outer=self.matrix.outer.double(), inner=self.matrix.inner.double())
+        expected = x.double() @ exact.to_dense().T + (0 if self.bias is None else self.bias.double())
+        assert y.shape == expected.shape and y.dtype == self.dtype
+        assert relative_error(y, expected) <= TOLERANCE[self.dtype]

@@ -1,0 +1,146 @@
+"""Every back end on a GPU, against float64."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from blrinfer.errors import BlrinferError
+from blrinfer.eval.synthetic import varied_layout
+from blrinfer.formats.grid import Grid
+from blrinfer.kernels import dispatch
+from tests.kernels.cases import ALIGNED, SMALL, Case, layout
+
+pytestmark = pytest.mark.gpu
+
+LAYOUTS = SMALL | ALIGNED
+
+
+@pytest.fixture(params=dispatch.BACKENDS)
+def backend(request, monkeypatch):
+    monkeypatch.setenv("BLRINFER_BACKEND", request.param)
+    return request.param
+
+
+def check_stages(case, tokens):
+    x = case.input(tokens)
+    first, second = case.plan.steps(tokens, x.device, x.dtype, case.bias is not None)
+    case.check(x, case.run_stages(x, first.run, second.run))
+
+
+@pytest.mark.parametrize(("dtype", "bias"), [(torch.bfloat16, False), (torch.float16, True)], ids=str)
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_matches_float64(name, dtype, bias, backend):
+    case = Case(LAYOUTS[name], dtype, "cuda", bias)
+    for tokens in (1, 13, 77, 5003):
+        check_stages(case, tokens)
+
+
+@pytest.mark.parametrize("pivoted", [False, True])
+@pytest.mark.parametrize(("shape", "grid"), [((4096, 4096), "4x4"), ((8192, 2048), "strips:4"), ((2048, 8192), "strips:4")])
+def test_large_layers(shape, grid, pivoted, backend):
+    case = Case(varied_layout(*shape, Grid.parse(grid), 0.5, pivoted), torch.bfloat16, "cuda", bias=False)
+    for tokens in (1, 16, 17, 100, 300, 1025, 4099):
+        check_stages(case, tokens)
+
+
+@pytest.mark.parametrize("chunks", [1, 2, 4])
+@pytest.mark.parametrize("name", ALIGNED)
+def test_hopper_kernel_with_many_jobs_a_program(name, chunks):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs Hopper")
+    from blrinfer.kernels.hopper import HopperStage
+    from blrinfer.kernels.tuning import HOPPER_CONFIGS
+
+    case = Case(ALIGNED[name], torch.float16, "cuda")
+    x, config = case.input(128 * 19 + 1), HOPPER_CONFIGS[chunks]
+    stages = ((case.plan.first, False), (case.plan.second, True))
+    first, second = (HopperStage(placed, config, 7, (x.device, x.dtype, bias)) for placed, bias in stages)
+    case.check(x, case.run_stages(x, first, second))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_wide_types(dtype, backend):
+    case = Case(SMALL["ragged"], dtype, "cuda")
+    if backend.startswith("triton"):
+        with pytest.raises(BlrinferError, match="needs bfloat16 or float16"):
+            case(case.input(5))
+    else:
+        check_stages(case, 37)
+
+
+def test_input_that_is_not_16_byte_aligned(backend):
+    case = Case(SMALL["grid"], torch.bfloat16, "cuda", bias=False)
+    x = case.input(14).flatten()[1 : 1 + 13 * 200].view(13, 200)
+    case.check(x, case(x))
+
+
+@pytest.mark.parametrize("tokens", [1, 5003])
+def test_cuda_graph_with_no_host_synchronisation(tokens, backend):
+    case = Case(ALIGNED["aligned-grid"], torch.bfloat16, "cuda", bias=False)
+    x = case.input(tokens)
+    case(x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = case(x)
+    x.normal_()
+    graph.replay()
+    case.check(x, y)
+
+
+def test_chain_of_layers_sees_each_output_whole(backend):
+    """Each kernel may start before the last has ended, and buffers are reused at once."""
+    case = Case(varied_layout(4096, 4096, Grid(4, 4), 0.5), torch.bfloat16, "cuda", bias=False)
+    for tokens in (1, 100, 1025):
+        x = y = case.input(tokens)
+        with torch.no_grad():
+            for _ in range(20):
+                x = case(x)
+                torch.cuda.synchronize()
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph):
+                z = y
+                for _ in range(20):
+                    z = case(z)
+        graph.replay()
+        assert torch.equal(x, z)
+
+
+def test_threads_and_streams(backend):
+    case = Case(ALIGNED["aligned-inner-pivots"], torch.bfloat16, "cuda", bias=False)
+    inputs = [case.input(tokens) for tokens in (1, 77, 5003, 5003)]
+    expected = [case(x) for x in inputs]
+    torch.cuda.synchronize()
+
+    def work(x):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            results = [case(x) for _ in range(30)]
+            torch.cuda.current_stream().synchronize()
+        return results
+
+    with ThreadPoolExecutor(4) as pool:
+        for results, wanted in zip(pool.map(work, inputs), expected, strict=True):
+            assert all(torch.equal(result, wanted) for result in results)
+
+
+def test_workspace_is_bounded(backend, monkeypatch):
+    monkeypatch.setattr(dispatch, "WORKSPACE_BYTES", 4 * 2**20)
+    case = Case(ALIGNED["aligned-grid"], torch.bfloat16, "cuda", bias=False)
+    x = case.input(40_001)
+    case(x)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    y = case(x)
+    assert torch.cuda.max_memory_allocated() - before - y.nbytes <= 6 * 2**20
+    case.check(x, y)
+
+
+def test_offsets_past_two_to_the_31(backend):
+    if torch.cuda.get_device_properties(0).total_memory < 12 * 2**30:
+        pytest.skip("needs 12 GiB")
+    case = Case(layout([4096] * 2, [4096] * 2, [[64, 0], [0, 64]], alignment=64), torch.bfloat16, "cuda", False)
+    x = case.input(2**18 + 300)
+    y = case(x)
+    case.check(x[-600:], y[-600:])
+    del x, y
+    torch.cuda.empty_cache()

@@ -1,0 +1,54 @@
+"""The portable kernel's indexing and masks, in Triton's interpreter.
+
+The interpreter is chosen when Triton is imported, so these tests run in a process of their own.
+They use float16, because the interpreter's bfloat16 dot is wrong.
+"""
+
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+
+from blrinfer.kernels.tuning import PortableConfig
+from tests.kernels.cases import SMALL, Case, layouts
+
+pytest.importorskip("triton")
+
+
+def check(layout, tokens, config, bias=True):
+    from blrinfer.kernels.portable import PortableStage
+
+    case = Case(layout, torch.float16, bias=bias)
+    x = case.input(tokens)
+    kernels = (PortableStage(placed, config, False, None) for placed in (case.plan.first, case.plan.second))
+    case.check(x, case.run_stages(x, *kernels))
+
+
+if os.environ.get("TRITON_INTERPRET") == "1":
+
+    @pytest.mark.parametrize("name", SMALL)
+    def test_prefill(name):
+        check(SMALL[name], 37, PortableConfig(32, 64, 32, 4, 3))
+
+    @pytest.mark.parametrize("name", SMALL)
+    def test_decode(name):
+        check(SMALL[name], 3, PortableConfig(16, 32, 64, 4, 3, split=4), bias=False)
+
+    def test_more_token_blocks_than_a_group():
+        check(SMALL["whole"], 16 * 17 + 5, PortableConfig(16, 64, 128, 4, 3))
+
+    @settings(max_examples=15)
+    @given(layouts())
+    def test_any_layout(layout):
+        check(layout, 5, PortableConfig(16, 32, 16, 4, 3))
+
+else:
+
+    def test_in_the_interpreter():
+        command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
+        result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout[-5000:]
+        assert f"{2 * len(SMALL) + 2} passed" in result.stdout

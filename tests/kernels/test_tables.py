@@ -1,0 +1,50 @@
+"""The Hopper kernel cannot run without a GPU, so its tables are followed here by plain torch."""
+
+import pytest
+import torch
+
+from blrinfer.kernels.dispatch import Plan
+from blrinfer.kernels.tables import CHUNK, JOB_CHUNKS
+from tests.kernels.cases import ALIGNED, SMALL, Case
+
+
+def follow_jobs(placed, most):
+    def run(source, factor, bias, target, table):
+        at, jobs = placed.jobs[most]
+        for row in table[at : at + 12 * len(jobs)].view(-1, 12).tolist():
+            steps, chunks, carry, left, carry_from, which, top, column, *targets = row
+            offset, rows, columns = placed.matrices[which]
+            matrix = factor[offset : offset + rows * columns].view(rows, columns)
+            for chunk in range(chunks):
+                start, depth = chunk * CHUNK, steps * CHUNK
+                result = source.new_zeros(len(source), CHUNK)
+                if steps and placed.stage.inner:
+                    result += source.narrow(1, left, depth) @ matrix[top + start :][:CHUNK].T
+                elif steps:
+                    result += source.narrow(1, left, depth) @ matrix[top:, column + start :][:depth, :CHUNK]
+                if chunk < carry:
+                    result += source.narrow(1, carry_from + start, CHUNK)
+                out = target.narrow(1, targets[chunk], CHUNK)
+                assert out.isnan().all(), "a column is written twice"
+                out.copy_(result if bias is None else result + bias.narrow(0, targets[chunk], CHUNK))
+
+    return run
+
+
+@pytest.mark.parametrize("most", JOB_CHUNKS)
+@pytest.mark.parametrize("name", ALIGNED)
+def test_jobs_compute_the_product(name, most):
+    case = Case(ALIGNED[name], torch.float64)
+    x = case.input(3)
+    case.check(x, case.run_stages(x, follow_jobs(case.plan.first, most), follow_jobs(case.plan.second, most)))
+
+
+def test_unaligned_layers_have_no_jobs():
+    plan = Plan(SMALL["grid"])
+    assert not plan.first.jobs and not plan.second.jobs
+
+
+def test_a_tile_column_is_one_product_and_a_tile_row_one_reduction():
+    plan = Plan(SMALL["grid"])
+    assert [(p.width, p.depth) for p in plan.first.stage.fused] == [(24 + 88, 128), (56 + 8, 72)]
+    assert [(p.width, p.depth) for p in plan.second.stage.fused] == [(96, 24 + 56), (160, 88 + 8)]
