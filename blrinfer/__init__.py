@@ -1,0 +1,28 @@
+"""Block low-rank compression and inference for Hugging Face transformers.
+
+The names in `__all__` are the public interface. The subpackages are private and may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from blrinfer.errors import BlrinferError, CheckpointError
+from blrinfer.models.registration import register_with_transformers as _register
+
+if TYPE_CHECKING:
+    from blrinfer.converters.compress import compress
+    from blrinfer.models.checkpoint import load
+
+__all__ = ["BlrinferError", "CheckpointError", "compress", "load"]
+
+# torch and transformers take seconds to import, which `blrinfer --help` should not wait for.
+_HOMES = {"compress": "converters.compress", "load": "models.checkpoint"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'blrinfer' has no attribute {name!r}")
+    return getattr(import_module(f"blrinfer.{_HOMES[name]}"), name)
+
+
+_register()

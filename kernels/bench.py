@@ -1,6 +1,6 @@
 """Time Llama-3-8B's layers against dense cuBLAS and three other baselines, each in a CUDA graph.
 
-    python kernels/bench.py --out kernels/results/layers.json
+python kernels/bench.py --out kernels/results/layers.json
 """
 
 import argparse
@@ -55,7 +55,7 @@ def baseline(method: str, layout: TLRLayout) -> Callable[[Tensor], Tensor]:
         return lambda x: linear(linear(x, inner), outer)
     rows, columns = layout.grid
     rank = layout.values // (height * columns + width * rows) // 16 * 16
-    inner, outer = random(columns, rows * rank, width // columns), random(rows, height // rows, columns * rank)
+    inner, outer = (random(columns, rows * rank, width // columns), random(rows, height // rows, columns * rank))
     return partial(bmm_layer, inner=inner, outer=outer)
 
 

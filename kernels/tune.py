@@ -1,6 +1,6 @@
 """Time every candidate configuration of each stage, beside the one that the shipped rules choose.
 
-    python kernels/tune.py --out tuning.json
+python kernels/tune.py --out tuning.json
 """
 
 import argparse

@@ -10,9 +10,7 @@ from blrinfer.formats.layout import Side, TLRLayout
 from blrinfer.formats.packing import PackedTLR
 
 
-def varied_layout(
-    height: int, width: int, grid: Grid, keep: float, pivoted: bool = False, seed: int = 0
-) -> TLRLayout:
+def varied_layout(height: int, width: int, grid: Grid, keep: float, pivoted: bool = False, seed: int = 0) -> TLRLayout:
     """A layout whose ranks are drawn from 0.5 to 1.5 times their mean, and that stores `keep` of the matrix.
 
     It is as near to `keep` as the grid's alignment allows, from either side.

@@ -35,8 +35,7 @@ class PackedTLR(NamedTuple):
         """A tile's whole factors."""
         outer, inner = self.stored(tile)
         return Factors(
-            _with_identity(outer[: tile.rank], tile.outer_pivots),
-            _with_identity(inner[: tile.rank], tile.inner_pivots),
+            _with_identity(outer[: tile.rank], tile.outer_pivots), _with_identity(inner[: tile.rank], tile.inner_pivots)
         )
 
     def to_dense(self) -> Tensor:

@@ -74,7 +74,9 @@ def _field(job: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _view(panels: gl.shared_memory_descriptor, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> gl.shared_memory_descriptor:
+def _view(
+    panels: gl.shared_memory_descriptor, ROWS: gl.constexpr, COLUMNS: gl.constexpr
+) -> gl.shared_memory_descriptor:
     """The panel buffers as blocks [ROWS, COLUMNS]. A swizzled block is its chunks, one after another."""
     blocks: gl.constexpr = panels.shape[0] * _CHUNK * _CHUNK // (ROWS * COLUMNS)
     return _reinterpret(panels, panels.dtype, [blocks, ROWS, COLUMNS], panels.layout)
@@ -96,7 +98,14 @@ def _result_buffer(buffers: gl.tuple, slot: gl.tensor, INDEX: gl.constexpr) -> g
 
 @gluon.jit
 def _load_steps(
-    source: tma.tensor_descriptor, matrix: tma.tensor_descriptor, job: gl.tensor, token: gl.tensor, ring: gl.tuple, used: gl.tensor, INNER: gl.constexpr, WIDTH: gl.constexpr
+    source: tma.tensor_descriptor,
+    matrix: tma.tensor_descriptor,
+    job: gl.tensor,
+    token: gl.tensor,
+    ring: gl.tuple,
+    used: gl.tensor,
+    INNER: gl.constexpr,
+    WIDTH: gl.constexpr,
 ) -> None:
     buffers, free, filled, _, _ = ring
     sources, panels, _ = buffers
@@ -118,7 +127,12 @@ def _load_steps(
 
 @gluon.jit
 def _loader(
-    source: tma.tensor_descriptor, matrices: gl.tuple, schedule: gl.tuple, ring: gl.tuple, INNER: gl.constexpr, CHUNKS: gl.constexpr
+    source: tma.tensor_descriptor,
+    matrices: gl.tuple,
+    schedule: gl.tuple,
+    ring: gl.tuple,
+    INNER: gl.constexpr,
+    CHUNKS: gl.constexpr,
 ) -> None:
     buffers, free, filled, _, stored = ring
     slots: gl.constexpr = free.shape[0]
@@ -153,7 +167,13 @@ def _loader(
 
 @gluon.jit
 def _write_chunks(
-    total: gl.tensor, job: gl.tensor, carry: gl.tensor, bias: gl.tensor, buffers: gl.tuple, slot: gl.tensor, FIRST: gl.constexpr
+    total: gl.tensor,
+    job: gl.tensor,
+    carry: gl.tensor,
+    bias: gl.tensor,
+    buffers: gl.tuple,
+    slot: gl.tensor,
+    FIRST: gl.constexpr,
 ) -> None:
     """Halve the accumulator until it is one chunk wide, which moves no data, and write the chunks."""
     half: gl.constexpr = total.shape[1] // 2
@@ -175,7 +195,14 @@ def _write_chunks(
 
 @gluon.jit
 def _multiply_job(
-    job: gl.tensor, steps: gl.tensor, carry: gl.tensor, bias: gl.tensor, ring: gl.tuple, used: gl.tensor, INNER: gl.constexpr, N: gl.constexpr
+    job: gl.tensor,
+    steps: gl.tensor,
+    carry: gl.tensor,
+    bias: gl.tensor,
+    ring: gl.tuple,
+    used: gl.tensor,
+    INNER: gl.constexpr,
+    N: gl.constexpr,
 ) -> None:
     buffers, free, filled, written, _ = ring
     sources, panels, _ = buffers
@@ -209,9 +236,7 @@ def _multiply_job(
 
 
 @gluon.jit
-def _multiplier(
-    bias: gl.tensor, schedule: gl.tuple, ring: gl.tuple, INNER: gl.constexpr, CHUNKS: gl.constexpr
-) -> None:
+def _multiplier(bias: gl.tensor, schedule: gl.tuple, ring: gl.tuple, INNER: gl.constexpr, CHUNKS: gl.constexpr) -> None:
     used = 0
     for turn in range(_turns(schedule)):
         job, _ = _job(schedule, turn)

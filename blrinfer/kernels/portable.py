@@ -37,12 +37,7 @@ def _find_product(
 
 @triton.jit
 def _prefetch(
-    start: tl.tensor,
-    stride: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    start: tl.tensor, stride: tl.tensor, rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
     """Ask the L2 cache for the corner [ROWS, COLUMNS] of a matrix [rows, columns], 64 bytes a request."""
     row = tl.minimum(tl.arange(0, ROWS), rows - 1)
@@ -92,9 +87,7 @@ def _multiply(
     return result
 
 
-@triton.jit(
-    do_not_specialize=["tokens", "source_stride", "target_stride", "fused_at", "count", "scatter_at", "blocks"]
-)
+@triton.jit(do_not_specialize=["tokens", "source_stride", "target_stride", "fused_at", "count", "scatter_at", "blocks"])
 def portable_stage(
     source: tl.tensor,
     factor: tl.tensor,

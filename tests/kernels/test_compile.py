@@ -1,11 +1,8 @@
 """Every kernel variant that the rules can choose builds for its cards, without a GPU."""
 
 import pytest
-import torch
 
-from blrinfer.kernels import tuning
 from blrinfer.kernels.launch import Launcher
-from tests.kernels.cases import ALIGNED, Case
 
 triton = pytest.importorskip("triton")
 

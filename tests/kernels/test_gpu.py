@@ -37,7 +37,9 @@ def test_matches_float64(name, dtype, bias, backend):
 
 
 @pytest.mark.parametrize("pivoted", [False, True])
-@pytest.mark.parametrize(("shape", "grid"), [((4096, 4096), "4x4"), ((8192, 2048), "strips:4"), ((2048, 8192), "strips:4")])
+@pytest.mark.parametrize(
+    ("shape", "grid"), [((4096, 4096), "4x4"), ((8192, 2048), "strips:4"), ((2048, 8192), "strips:4")]
+)
 def test_large_layers(shape, grid, pivoted, backend):
     case = Case(varied_layout(*shape, Grid.parse(grid), 0.5, pivoted), torch.bfloat16, "cuda", bias=False)
     for tokens in (1, 16, 17, 100, 300, 1025, 4099):

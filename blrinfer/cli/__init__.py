@@ -1,0 +1,61 @@
+"""The command line: parsing and printing only. Commands import torch when they run, so that help is quick."""
+
+import os
+import sys
+import warnings
+from importlib.metadata import version
+from typing import Annotated, Any
+
+import typer
+
+from blrinfer.cli import converting, measuring, running
+from blrinfer.errors import BlrinferError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command("compress")(converting.compress)
+app.command("generate")(running.generate)
+app.command("eval")(measuring.evaluate)
+app.command("inspect")(running.inspect)
+app.command("recover")(converting.recover)
+app.command("bench")(measuring.bench)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"blrinfer {version('blrinfer')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """Compress a Hugging Face transformer into low-rank tiles, then run it and measure it."""
+
+
+def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def _explain(error: Exception) -> str | None:
+    """The message for an error that the user can mend, or None for a fault of the program's own."""
+    if isinstance(error, BlrinferError | OSError):
+        return str(error)
+    if type(error).__name__ == "OutOfMemoryError":
+        return "the GPU is out of memory; use a smaller --seq-len or fewer --samples, or --device cpu"
+    return None
+
+
+def main(arguments: list[str] | None = None) -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    with warnings.catch_warnings():
+        warnings.showwarning = _show_warning
+        try:
+            app(arguments, prog_name="blrinfer")
+        except Exception as error:
+            if (message := _explain(error)) is None:
+                raise
+            print(f"error: {message}", file=sys.stderr)
+            sys.exit(1)

@@ -1,0 +1,93 @@
+"""The commands that write a checkpoint."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from blrinfer.cli.options import Checkpoint, Device, Model, Overwrite, Seed, Window
+from blrinfer.cli.printing import quality_rows, size, table
+from blrinfer.converters.recovery.settings import Recovery
+from blrinfer.errors import BlrinferError
+
+
+def _share(text: str) -> float:
+    try:
+        return float(text.strip()[:-1]) / 100 if text.strip().endswith("%") else float(text)
+    except ValueError:
+        raise BlrinferError(f"--keep takes a share such as 0.8 or 80%, and {text!r} was given") from None
+
+
+def compress(
+    model: Model,
+    output: Annotated[Path | None, Option("--output", "-o", help="Default: the model's name plus -blr.")] = None,
+    keep: Annotated[str, Option(metavar="SHARE", help="The share of the blocks' linear weights to store.")] = "0.8",
+    structure: Annotated[str, Option(help="auto (pivoted tiles), or plain tlr or lowrank.")] = "auto",
+    grid: Annotated[str | None, Option(help="strips:N or ROWSxCOLS. Default: the MLP in strips.")] = None,
+    calibration: Annotated[str, Option(help="self (sampled from the model), a file, a data set or none.")] = "self",
+    samples: Annotated[int | None, Option(help="Calibration windows. Default: 128 on a GPU, 32 on a CPU.")] = None,
+    seq_len: Window = None,
+    seed: Seed = 0,
+    device: Device = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Compress a model and save it as a checkpoint."""
+    share = _share(keep)
+    from blrinfer.converters.compress import compress
+    from blrinfer.models.checkpoint import check_destination, save
+
+    output = output or Path(f"{Path(model).resolve().name}-blr")
+    check_destination(output, overwrite, source=model)
+    result = compress(
+        model,
+        share,
+        structure=structure,
+        grid=grid,
+        calibration=calibration,
+        samples=samples,
+        seq_len=seq_len,
+        seed=seed,
+        device=device,
+    )
+    save(result, output, overwrite)
+    report = result.config.quantization_config.report
+    before, after, held_out = report["dense_bytes"], report["bytes"], report["held_out"]
+    text = "sampled from the dense model" if calibration in ("self", "none") else f"of {report['calibration']}"
+    table(
+        [
+            ("Saved", output),
+            ("Keep", f"{report['keep']:.4f} of the blocks' linear weights"),
+            ("Size", f"{size(before)} -> {size(after)} ({after / before:.1%}), embeddings included"),
+            ("Held-out text", f"{held_out['tokens']} tokens {text}; the baseline is the dense model"),
+            *quality_rows(held_out),
+        ]
+    )
+
+
+def recover(
+    folder: Checkpoint,
+    output: Annotated[Path, Option("--output", "-o", help="The folder for the recovered model.")],
+    teacher: Annotated[str | None, Option(help="Default: the model that DIR was made from.")] = None,
+    text: Annotated[str, Option(help="self (sampled from the teacher), a file or a data set.")] = "self",
+    steps: Annotated[int | None, Option(help="Default: 500 on a GPU, 100 on a CPU.")] = None,
+    samples: Annotated[
+        int | None, Option(help="Windows for the teacher to sample. Default: enough for two passes.")
+    ] = None,
+    seq_len: Window = None,
+    batch_size: Annotated[
+        int | None, Option(help="Windows a step and process. Default: 8 on a GPU, 2 on a CPU.")
+    ] = None,
+    rate: Annotated[float, Option(help="The step size, relative to the model's present error.")] = Recovery.rate,
+    gradient_checkpointing: Annotated[bool, Option("--gradient-checkpointing", help="Trade time for memory.")] = False,
+    seed: Seed = 0,
+    device: Device = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Win back quality by distillation from the dense model. After an interruption, run it again to go on."""
+    settings = Recovery(text, steps, samples, seq_len, batch_size, rate, gradient_checkpointing, seed)
+    from blrinfer.converters.recovery.recover import recover
+
+    if record := recover(folder, output, teacher, settings, device, overwrite):
+        print(f"Saved {output}. On {record['after']['tokens']} held-out tokens, with the teacher as baseline:")
+        pairs = zip(quality_rows(record["before"]), quality_rows(record["after"]), strict=True)
+        table([("", "Before", "After"), *((name, before, after) for (name, before), (_, after) in pairs)])

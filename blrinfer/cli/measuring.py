@@ -1,0 +1,72 @@
+"""The commands that measure a model: its quality and its speed."""
+
+import json
+from typing import Annotated, Any
+
+from typer import Option
+
+from blrinfer.cli.options import Device, Json, Model
+from blrinfer.cli.printing import quality_rows, size, table
+from blrinfer.errors import BlrinferError
+
+
+def evaluate(
+    model: Model,
+    text: Annotated[str | None, Option(help="A file or a data set. Default: WikiText-2 from the hub.")] = None,
+    seq_len: Annotated[int | None, Option(help="Tokens in a window. Default: 2048, or the model's limit.")] = None,
+    max_windows: Annotated[int | None, Option(min=1, help="Score only the first windows.")] = None,
+    baseline: Annotated[str | None, Option(help="A model to compare with, such as the dense one.")] = None,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Measure perplexity, and with --baseline the divergence from another model."""
+    from blrinfer.eval.protocol import measure
+
+    result = measure(model, text, seq_len, max_windows, baseline, device)
+    if as_json:
+        print(json.dumps(result))
+    else:
+        table([*quality_rows(result), ("Tokens", result["tokens"]), ("Protocol", result["protocol"])])
+
+
+def _counts(text: str) -> list[int]:
+    if not all(part.strip().isdecimal() and int(part) > 0 for part in text.split(",")):
+        raise BlrinferError(f"--tokens takes positive counts such as 512,2048, and {text!r} was given")
+    return [int(part) for part in text.split(",")]
+
+
+def _speed_row(name: str, figures: dict[str, Any]) -> tuple[str, ...]:
+    ours, theirs = figures["model"], figures["baseline"]
+    peaks = (size(side["peak_bytes"]) if side.get("peak_bytes") else "-" for side in (ours, theirs))
+    rates = (f"{side['tokens_per_second']:,.1f}" for side in (ours, theirs))
+    kernels = ", ".join(f"{kernel} {count}" for kernel, count in ours["kernels"].items())
+    return (name, *rates, f"{figures['speed_up']:.2f}x", *peaks, kernels or "dense")
+
+
+def bench(
+    model: Model,
+    baseline: Annotated[
+        str | None, Option(help="Default: a dense model of the same shape, with random weights.")
+    ] = None,
+    tokens: Annotated[str | None, Option(help="Prompt lengths. Default: 512,2048 on a GPU, 256 on a CPU.")] = None,
+    compiled: Annotated[bool, Option("--compile", help="Run both models under torch.compile.")] = False,
+    device: Device = None,
+    as_json: Json = False,
+) -> None:
+    """Time prefill and decode, and measure peak memory, beside the dense model."""
+    counts = None if tokens is None else _counts(tokens)
+    from blrinfer.eval.bench import bench
+
+    result = bench(model, baseline, counts, compiled, device)
+    if as_json:
+        print(json.dumps(result))
+        return
+    print(f"{result['device']}, {result['dtype']}, back end {result['backend']}. Baseline: {result['baseline']}.")
+    decode = "Decode, CUDA graph" if result["decode"]["cuda_graph"] else "Decode"
+    table(
+        [
+            ("", "Tokens/s", "Baseline", "Speed-up", "Peak memory", "Baseline", "Stages by kernel"),
+            *(_speed_row(f"Prefill {row['tokens']}", row) for row in result["prefill"]),
+            _speed_row(decode, result["decode"]),
+        ]
+    )

@@ -1,0 +1,14 @@
+"""Arguments and options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")]
+Checkpoint = Annotated[Path, typer.Argument(metavar="DIR", help="A folder that blrinfer has written.")]
+Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. Default: a GPU if there is one.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint that is in the output folder.")]
+Seed = Annotated[int, typer.Option(help="Chooses the windows of text.")]
+Window = Annotated[int | None, typer.Option(help="Tokens in a window. Default: 1024 on a GPU, 512 on a CPU.")]

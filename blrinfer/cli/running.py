@@ -1,0 +1,69 @@
+"""The commands that open a checkpoint and show what it says or holds."""
+
+import json
+import math
+from typing import Annotated, Any
+
+from typer import Option
+
+from blrinfer.cli.options import Checkpoint, Device, Json, Model
+from blrinfer.cli.printing import size, table
+from blrinfer.errors import BlrinferError
+
+
+def generate(
+    model: Model,
+    prompt: Annotated[str, Option(help="The text to continue, or with --chat the user's message.")],
+    max_new_tokens: Annotated[int, Option(min=1, help="The most tokens to generate.")] = 128,
+    chat: Annotated[bool, Option("--chat", help="Put the prompt in the model's chat template.")] = False,
+    temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
+    seed: Annotated[int | None, Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")] = None,
+    device: Device = None,
+) -> None:
+    """Continue a prompt, printing the text as it comes."""
+    if not 0 <= temperature < math.inf:
+        raise BlrinferError(f"--temperature must be 0 or more, and {temperature:g} was given")
+    import torch
+
+    from blrinfer.models import generation
+    from blrinfer.models.checkpoint import load_to_run, load_tokenizer, pick_device
+
+    where, tokenizer = pick_device(device), load_tokenizer(model)
+    tokens = generation.prompt_tokens(tokenizer, prompt, chat)
+    loaded = load_to_run(model, where)
+    if seed is not None:
+        torch.manual_seed(seed)
+    generation.stream(
+        loaded, tokenizer, tokens, max_new_tokens, temperature, lambda text: print(text, end="", flush=True)
+    )
+    print()
+
+
+def _layer_row(layer: dict[str, Any]) -> tuple[str, ...]:
+    head = (layer["name"], "x".join(map(str, layer["shape"])), f"{layer['keep']:.3f}")
+    if layer["kind"] == "dense":
+        return (*head, "dense", "", "")
+    ranks = [rank for row in layer["ranks"] for rank in row]
+    tiles = ", ".join(f"{count} {kind}" for kind, count in layer["tiles"].items())
+    listed = " ".join(map(str, ranks)) if len(ranks) <= 4 else f"{min(ranks)} to {max(ranks)}"
+    return (*head, "x".join(map(str, layer["grid"])), tiles, listed)
+
+
+def inspect(folder: Checkpoint, as_json: Json = False) -> None:
+    """Check a checkpoint, and list each layer's grid and ranks."""
+    from blrinfer.models.summary import inspect
+
+    found = inspect(folder)
+    if as_json:
+        print(json.dumps(found))
+        return
+    table([("Layer", "Out x in", "Keep", "Grid", "Tiles", "Ranks"), *map(_layer_row, found["layers"])])
+    print()
+    table(
+        [
+            ("Source", found["report"].get("source") or "not recorded"),
+            ("Keep", f"{found['keep']:.4f} ({found['values']:,} of {found['dense_values']:,} values)"),
+            ("Size", f"{size(found['bytes'])} in {found['dtype']}"),
+            ("Format version", found["format_version"]),
+        ]
+    )

@@ -1,0 +1,1 @@
+"""From a dense model to a compressed one: calibrate, survey, allocate, fit, recover."""

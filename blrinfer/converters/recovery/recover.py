@@ -1,0 +1,114 @@
+"""A recovery from end to end: from one checkpoint's folder to another's."""
+
+import hashlib
+import os
+import warnings
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs
+
+from blrinfer.converters.blocks import working_copy
+from blrinfer.converters.recovery.corpus import gather
+from blrinfer.converters.recovery.settings import Recovery
+from blrinfer.converters.recovery.state import State
+from blrinfer.converters.recovery.student import Student
+from blrinfer.converters.recovery.train import distil
+from blrinfer.errors import BlrinferError
+from blrinfer.eval.quality import evaluate
+from blrinfer.eval.text import source_name, window_length
+from blrinfer.models import checkpoint
+from blrinfer.models.summary import inspect
+
+_STATISTICS_TOKENS = 2**16
+
+
+def _accelerator(device: torch.device) -> Accelerator:
+    """bfloat16 on a GPU that has it, unless `accelerate launch` names another precision."""
+    half = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    precision = os.environ.get("ACCELERATE_MIXED_PRECISION") or ("bf16" if half else "no")
+    if device.index:
+        os.environ.setdefault("ACCELERATE_TORCH_DEVICE", str(device))
+    sharing = DistributedDataParallelKwargs(broadcast_buffers=False)
+    return Accelerator(cpu=device.type == "cpu", mixed_precision=precision, kwargs_handlers=[sharing])
+
+
+def _with_defaults(settings: Recovery, config: Any, on_cpu: bool) -> Recovery:
+    return replace(
+        settings,
+        steps=settings.steps or (100 if on_cpu else 500),
+        seq_len=window_length(config, settings.seq_len, 512 if on_cpu else 1024),
+        batch_size=settings.batch_size or (2 if on_cpu else 8),
+    )
+
+
+def _fingerprint(*paths: Path) -> str:
+    """Of the names, sizes and times of those that are files."""
+    files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]
+    return hashlib.sha256(repr(files).encode()).hexdigest()
+
+
+@torch.no_grad()
+def recover(
+    folder: Path, output: Path, teacher_name: str | None, settings: Recovery, device: str | None, overwrite: bool
+) -> dict[str, Any] | None:
+    """Write the recovered model to `output`. Gives the record of the run, in the main process alone."""
+    report = inspect(folder)["report"]
+    teacher_name = teacher_name or report.get("source")
+    if not teacher_name:
+        raise BlrinferError(f"{folder} does not say which model it was made from; name that with --teacher")
+    checkpoint.check_destination(output, overwrite, source=folder)
+    accelerator = _accelerator(checkpoint.pick_device(device))
+    settings = _with_defaults(settings, checkpoint.load_config(folder), accelerator.device.type == "cpu")
+    assert settings.steps and settings.seq_len and settings.batch_size
+    run = {
+        **{name: value for name, value in asdict(settings).items() if name != "gradient_checkpointing"},
+        "model": _fingerprint(*sorted(folder.iterdir())),
+        "text file": _fingerprint(Path(settings.text)),
+        "teacher": teacher_name,
+        "process count": accelerator.num_processes,
+    }
+    state = State(output.resolve().with_name(f"{output.resolve().name}.unfinished"), run, accelerator)
+
+    tokenizer = checkpoint.load_tokenizer(folder)
+    teacher = working_copy(checkpoint.load(teacher_name), accelerator.device)
+    model = checkpoint.load(folder)
+    if teacher.get_input_embeddings().num_embeddings != model.get_input_embeddings().num_embeddings:
+        raise BlrinferError(f"the teacher {teacher_name} has another vocabulary than {folder}")
+    # Each window is seen about twice: sampling one costs about as much as training on it.
+    wanted = -(-settings.steps * settings.batch_size * accelerator.num_processes // 2)
+    length = settings.seq_len
+    windows = state.windows(lambda: gather(teacher, tokenizer, settings, length, wanted, accelerator))
+    before = evaluate(working_copy(model, accelerator.device), windows.held_out, teacher)
+
+    count = max(1, min(_STATISTICS_TOKENS // length, wanted // 4) // accelerator.num_processes)
+    mine = (torch.arange(count) + accelerator.process_index * count) % len(windows.calibration)
+    batches = windows.calibration[mine].to(accelerator.device).split(settings.batch_size)
+    student = Student(model, batches, accelerator, settings.gradient_checkpointing)
+    distil(student, teacher, windows, settings, before["kl_divergence"], state, accelerator)
+    accelerator.end_training()
+    if not accelerator.is_main_process:
+        return None
+
+    result = student.stored(model)
+    after = evaluate(working_copy(result, accelerator.device), windows.held_out, teacher)
+    if not after["kl_divergence"] < before["kl_divergence"]:
+        warnings.warn("training did not lower the held-out divergence, so the weights are unchanged", stacklevel=2)
+        result, after = model, before
+    record = {
+        "teacher": teacher_name,
+        "text": source_name(settings.text),
+        "windows": list(windows.calibration.shape),
+        "steps": settings.steps,
+        "batch_size": settings.batch_size * accelerator.num_processes,
+        "seed": settings.seed,
+        "before": before,
+        "after": after,
+    }
+    result.config.quantization_config.report.setdefault("recoveries", []).append(record)
+    checkpoint.save_tokenizer_too(result, tokenizer)
+    checkpoint.save(result, output, overwrite)
+    state.remove()
+    return record

@@ -1,0 +1,69 @@
+"""What the user asks of the converter, and the fixed choices of its method."""
+
+from dataclasses import dataclass, field
+
+from blrinfer.errors import BlrinferError
+from blrinfer.formats.grid import Grid, Tiling
+
+STRUCTURES = ("auto", "tlr", "lowrank")
+
+
+@dataclass(frozen=True)
+class Method:
+    """Users get the defaults. The quality study changes them, for its baselines and to show what each does."""
+
+    two_sided: bool = True  # weigh errors by the loss's gradients as well as by the inputs
+    global_price: bool = True  # otherwise every layer keeps the same share
+    sort_neurons: bool = True
+    correct_drift: bool = True
+    strips: int = 4  # at most; more than four pivoted strips would not fit the Hopper kernel
+    sweeps: int = 4
+    refine_epochs: int = 4
+    refine_rate: float = 0.03  # Adam's step, in units of the fit's RMS error
+    token_weighting: float = 0.0  # the power of a token's squared gradient by which its input counts
+    input_damping: float = 0.01  # of the median diagonal
+    gradient_damping: float = 0.1
+    more_strips: int = 1
+
+
+@dataclass(frozen=True)
+class Settings:
+    keep: float = 0.8
+    structure: str = "auto"
+    grid: Grid | None = None
+    calibration: str = "self"
+    samples: int | None = None
+    seq_len: int | None = None
+    seed: int = 0
+    method: Method = field(default_factory=Method)
+
+    def __post_init__(self) -> None:
+        if not 0 < self.keep <= 1:
+            hint = f"; for {self.keep:g}%, pass {self.keep / 100:g}" if 1 < self.keep <= 100 else ""
+            raise BlrinferError(f"keep is a share above 0 and at most 1, and {self.keep:g} was given{hint}")
+        if self.structure not in STRUCTURES:
+            raise BlrinferError(f"the structure {self.structure!r} is not one of {', '.join(STRUCTURES)}")
+        if self.structure == "lowrank" and self.grid not in (None, Grid()):
+            raise BlrinferError("the lowrank structure has one tile a layer; drop the grid, or choose tlr")
+        if self.samples is not None and self.samples < 1:
+            raise BlrinferError(f"calibration needs at least 1 sample, and {self.samples} was given")
+        if not 0 <= self.seed < 2**63:
+            raise BlrinferError(f"the seed must be from 0 to 2**63 - 1, and {self.seed} was given")
+
+    def tiling(self, height: int, width: int, hidden_size: int) -> Tiling:
+        """By default only sides longer than the hidden size are cut, into strips that are about square."""
+        if self.grid is not None:
+            return self.grid.over(height, width)
+        if self.structure == "lowrank":
+            return Grid().over(height, width)
+        strips = min(self.method.strips, int(max(height, width) / hidden_size + 0.5))
+        if strips > 1:
+            strips *= self.method.more_strips
+        return Grid(max(1, strips), strips=True).over(height, width)
+
+    def pivots(self, tiling: Tiling) -> bool:
+        return self.structure == "auto" and 1 in (len(tiling.heights), len(tiling.widths))
+
+    @property
+    def chooses_grid(self) -> bool:
+        return self.structure == "auto" and self.grid is None

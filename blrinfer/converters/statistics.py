@@ -1,0 +1,117 @@
+"""A block's two-sided statistics: second moments of each layer's inputs and of the gradients at its outputs."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from blrinfer.converters.blocks import Runner, watching
+from blrinfer.models.walk import dense_layers
+
+
+def moment(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
+    """`left.T @ right` over all tokens, from operands of the given type, summed in float32."""
+    left, right = left.flatten(0, -2).to(dtype), right.flatten(0, -2).to(dtype)
+    return left.T @ right if dtype == torch.float32 else torch.mm(left.T, right, out_dtype=torch.float32)
+
+
+def accumulate(sums: dict[str, Tensor], name: str, term: Tensor) -> None:
+    sums[name] = sums[name].add_(term) if name in sums else term
+
+
+def token_scales(gradient: Tensor, power: float) -> Tensor:
+    """By how much to scale each token's inputs, [windows, length, 1], from the block's output gradient."""
+    weights = gradient.float().square().sum(-1, keepdim=True).pow(power)
+    return (weights / weights.mean().clamp_min(1e-30)).sqrt()
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """How a block uses its linear layers."""
+
+    groups: list[list[str]]  # in the order they run; the layers of a group read the same tensor
+    residual: str | None  # the last layer, if its output is simply added to the block's
+
+    @property
+    def names(self) -> list[str]:
+        return [name for group in self.groups for name in group]
+
+
+def trace(runner: Runner, index: int, block: nn.Module, hidden: Tensor) -> Wiring:
+    """Layers that do not run exactly once on every token are left out, and so stay dense."""
+    calls: list[tuple[str, Tensor, Tensor]] = []
+    with torch.enable_grad(), watching(dense_layers(block), lambda *call: calls.append(call)):
+        output = runner.run(index, block, hidden[:1].detach().requires_grad_())
+    names = [name for name, _, _ in calls]
+    calls = [
+        call
+        for call in calls
+        if names.count(call[0]) == 1 and call[1].shape[:-1].numel() == hidden.shape[1] and call[2].requires_grad
+    ]
+    groups: dict[int, list[str]] = {}
+    for name, layer_input, _ in calls:
+        groups.setdefault(id(layer_input), []).append(name)
+    residual = None
+    if calls and calls[-1][2].numel() == output.numel():
+        probe = torch.arange(output.numel(), device=output.device).remainder(7).float().view_as(output)
+        (reached,) = torch.autograd.grad(output, calls[-1][2], probe)
+        residual = calls[-1][0] if torch.equal(reached.float().view_as(probe), probe) else None
+    return Wiring(list(groups.values()), residual)
+
+
+@dataclass
+class Statistics:
+    """Means over tokens. Layers that read the same input share one tensor in `inputs`."""
+
+    inputs: dict[str, Tensor] = field(default_factory=dict)  # H: [in, in]
+    gradients: dict[str, Tensor] = field(default_factory=dict)  # G: [out, out]
+
+
+def backward_pass(
+    runner: Runner,
+    index: int,
+    block: nn.Module,
+    wiring: Wiring,
+    hidden: Tensor,
+    gradient: Tensor,
+    scales: Tensor | None,
+) -> tuple[Statistics, Tensor, Tensor]:
+    """Run a block forward from `hidden` and backward from `gradient`, the loss's at its output.
+
+    Gives its statistics, its output and the gradient at its input. H is gathered only if `scales` is given.
+    """
+    layers = {name: block.get_submodule(name) for name in wiring.names}
+    statistics, dtype = Statistics(), runner.scratch_dtype
+    outputs, input_gradients = [], []
+    seen: dict[str, tuple[Tensor, Tensor]] = {}
+    for part, part_gradient, scale in runner.batches(hidden, gradient, hidden if scales is None else scales):
+        part = part.detach().float().requires_grad_()
+        with torch.enable_grad(), watching(layers, lambda name, x, y: seen.update({name: (x.detach(), y)})):
+            output = runner.run(index, block, part)
+        ends = [part, *(seen[name][1] for name in layers)]
+        found = torch.autograd.grad(output, ends, part_gradient.float(), materialize_grads=True)
+        for name, layer_gradient in zip(layers, found[1:], strict=True):
+            accumulate(statistics.gradients, name, moment(layer_gradient, layer_gradient, dtype))
+        if scales is not None:
+            for name, *_ in wiring.groups:
+                x = seen[name][0].reshape(*scale.shape[:2], -1) * scale
+                accumulate(statistics.inputs, name, moment(x, x, dtype))
+        outputs.append(output.detach())
+        input_gradients.append(found[0].to(dtype))
+    for total in (*statistics.inputs.values(), *statistics.gradients.values()):
+        total /= hidden.shape[:2].numel()
+    if scales is not None:
+        statistics.inputs = {name: statistics.inputs[group[0]] for group in wiring.groups for name in group}
+    return statistics, torch.cat(outputs), torch.cat(input_gradients)
+
+
+def loss_gradient(runner: Runner, tokens: Tensor, hidden: Tensor) -> Tensor:
+    """The gradient of the summed next-token loss at the last block's output."""
+    gradients = []
+    for window, part in zip(tokens.split(1), hidden.split(1), strict=True):
+        part = part.detach().requires_grad_()
+        with torch.enable_grad():
+            logits = runner.logits(window, part)[0, :-1].float()
+            loss = nn.functional.cross_entropy(logits, window[0, 1:].to(runner.device), reduction="sum")
+        gradients.append(torch.autograd.grad(loss, part)[0].to(runner.scratch_dtype))
+    return torch.cat(gradients)

@@ -1,0 +1,126 @@
+"""Tiles that gradient descent can move, in whitened coordinates, where one step size suits all of them."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from blrinfer.converters.tiles import Tiled
+from blrinfer.converters.whitening import Frame, truncate
+
+
+class _Member(NamedTuple):
+    layer: Tiled
+    number: int
+
+    @property
+    def frame(self) -> Frame:
+        return self.layer.frames[self.number]
+
+    @property
+    def weight(self) -> Tensor:
+        return self.layer.weight[self.frame.rows, self.frame.columns]
+
+
+class _DenseBatch(nn.Module):
+    """Dense tiles of one shape. A tile at a time, the host could not keep a GPU busy."""
+
+    def __init__(self, members: list[_Member]) -> None:
+        super().__init__()
+        self.members = members
+        self.start = torch.stack([member.weight for member in members])
+        self.left = torch.stack([member.frame.left.inverse for member in members])
+        self.right = torch.stack([member.frame.right.inverse for member in members])
+        self._add_parameters()
+
+    def _add_parameters(self) -> None:
+        self.change = nn.Parameter(torch.zeros_like(self.start))
+
+    def _change(self) -> Tensor:
+        return self.left.mT @ self.change @ self.right
+
+    def forward(self) -> tuple[Tensor, ...]:
+        # Under autocast only the change is rounded, not the tile that it is added to.
+        change = self._change()
+        return (self.start + change).to(change.dtype).unbind()
+
+
+class _FactoredBatch(_DenseBatch):
+    """Low-rank tiles of one shape, padded to one rank with components that cannot move."""
+
+    outer: Tensor
+    inner: Tensor
+    scale: Tensor
+
+    def _add_parameters(self) -> None:
+        roots, factors = [], []
+        for member in self.members:
+            tile = member.layer.tiles[member.number]
+            assert tile is not None
+            roots.append(root := tile.values.sqrt()[:, None])
+            factors.append(member.frame.unwhiten_factors(root * tile.left, root * tile.right))
+        root = pad_sequence(roots, batch_first=True)
+        # These are saved with the changes, which mean nothing in another basis of singular vectors.
+        self.register_buffer("outer", pad_sequence([pair.outer for pair in factors], batch_first=True))
+        self.register_buffer("inner", pad_sequence([pair.inner for pair in factors], batch_first=True))
+        # With this scale, a change has the norm that it gives the whitened tile.
+        self.register_buffer("scale", torch.where(root > 0, 1 / root, 0))
+        self.outer_change = nn.Parameter(torch.zeros_like(self.outer))
+        self.inner_change = nn.Parameter(torch.zeros_like(self.inner))
+
+    def _change(self) -> Tensor:
+        outer, inner = ((self.scale * self.outer_change) @ self.left, (self.scale * self.inner_change) @ self.right)
+        return torch.baddbmm(self.outer.mT @ inner, outer.mT, self.inner + inner)
+
+
+class TrainableTiles(nn.Module):
+    """Layers' tiles plus changes that start at zero and keep every rank. Calling it gives their weights."""
+
+    def __init__(self, layers: Mapping[str, Tiled]) -> None:
+        super().__init__()
+        self.layers = dict(layers)
+        groups: dict[tuple[bool, torch.Size], list[_Member]] = {}
+        for layer in layers.values():
+            for number, tile in enumerate(layer.tiles):
+                member = _Member(layer, number)
+                groups.setdefault((tile is None, member.weight.shape), []).append(member)
+        self._members = [member for members in groups.values() for member in members]
+        self.batches = nn.ModuleList(
+            (_DenseBatch if dense else _FactoredBatch)(members) for (dense, _), members in groups.items()
+        )
+
+    def forward(self) -> dict[str, Tensor]:
+        """Each layer's weight, [out, in]."""
+        tiles = (tile for batch in self.batches for tile in batch())
+        placed = dict(zip(self._members, tiles, strict=True))
+        weights = {}
+        for name, layer in self.layers.items():
+            own, columns = ([placed[_Member(layer, n)] for n in range(len(layer.tiles))], len(layer.tiling.widths))
+            weights[name] = _joined([_joined(own[n : n + columns], 1) for n in range(0, len(own), columns)], 0)
+        return weights
+
+    @torch.no_grad()
+    def write_back(self) -> None:
+        """Put the changed tiles into the layers that they came from."""
+        tiles = (tile for batch in self.batches for tile in batch())
+        for member, weight in zip(self._members, tiles, strict=True):
+            member.weight.copy_(weight)
+            if (old := member.layer.tiles[member.number]) is not None:
+                member.layer.tiles[member.number] = truncate(member.frame.whiten(weight), len(old.values))[0]
+
+
+def _joined(tiles: list[Tensor], dim: int) -> Tensor:
+    return tiles[0] if len(tiles) == 1 else torch.cat(tiles, dim)
+
+
+def optimizer_for(tiles: TrainableTiles, rate: float) -> torch.optim.Optimizer:
+    """Adam, with no floor under the gradients' size: in whitened coordinates they have no usual one."""
+    changes = [change for change in tiles.parameters() if change.numel()]
+    return torch.optim.Adam(changes, rate, betas=(0.9, 0.98), eps=1e-30, fused=True)
+
+
+def schedule(step: int, steps: int, warm_up: int) -> float:
+    """The share of the peak step size: a short rise, then a straight fall to zero."""
+    return min(1, (step + 1) / warm_up) * (1 - step / steps)

@@ -1,0 +1,121 @@
+"""The change of coordinates in which the two-sided loss tr(G E H Eᵀ) is a plain sum of squares."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from blrinfer.errors import BlrinferError
+from blrinfer.formats.packing import Factors
+
+# Up to this size a host decomposes a matrix faster than a GPU, which spends its time on launches.
+_HOST_SIZE = 640
+
+
+def damped(moment: Tensor, share: float) -> Tensor:
+    """The moment plus a share of its median diagonal, which makes it positive definite.
+
+    The median ignores outlier channels. Each channel also gets a trace of its own size, against the
+    rounding errors of the sum, and the floor serves moments that are mostly or wholly zero.
+    """
+    diagonal = moment.diagonal()
+    floor = torch.maximum(diagonal.median(), 1e-4 * diagonal.mean()).clamp_min(1e-20)
+    return moment + torch.diag(share * floor + 1e-5 * diagonal)
+
+
+def cholesky(moment: Tensor) -> Tensor:
+    """The lower factor, in float64."""
+    moment = moment.double()
+    for extra in (0.0, 1e-4, 1e-2):
+        root, failed = torch.linalg.cholesky_ex(moment + extra * torch.diag(moment.diagonal()))
+        if not failed:
+            return root
+    raise BlrinferError("the calibration statistics are not positive definite")
+
+
+class Root(NamedTuple):
+    """A moment's Cholesky factor, `moment = lower @ lower.T`, and its inverse."""
+
+    lower: Tensor
+    inverse: Tensor
+
+    @classmethod
+    def of(cls, moment: Tensor) -> "Root":
+        lower = cholesky(moment)
+        identity = torch.eye(len(lower), dtype=lower.dtype, device=lower.device)
+        return cls(lower.float(), torch.linalg.solve_triangular(lower, identity, upper=False).float())
+
+
+class Frame(NamedTuple):
+    """One tile's place in its matrix, and the roots of its parts of G and H."""
+
+    rows: slice
+    columns: slice
+    left: Root
+    right: Root
+
+    def whiten(self, tile: Tensor) -> Tensor:
+        return self.left.lower.T @ tile @ self.right.lower
+
+    def unwhiten(self, tile: Tensor) -> Tensor:
+        return self.left.inverse.T @ tile @ self.right.inverse
+
+    def unwhiten_factors(self, outer: Tensor, inner: Tensor) -> Factors:
+        return Factors(outer @ self.left.inverse, inner @ self.right.inverse)
+
+
+def _spans(sizes: Sequence[int]) -> list[slice]:
+    return [slice(*bounds) for bounds in pairwise(accumulate(sizes, initial=0))]
+
+
+def diagonal_blocks(moment: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+    return [moment[span, span] for span in _spans(sizes)]
+
+
+def frames(gradients: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Frame]:
+    """The tiles' frames, row by row, from the diagonal blocks of G and of H."""
+    rows, columns = (
+        list(zip(_spans([len(block) for block in blocks]), map(Root.of, blocks), strict=True))
+        for blocks in (gradients, inputs)
+    )
+    return [Frame(height, width, left, right) for height, left in rows for width, right in columns]
+
+
+def _gram(matrix: Tensor) -> Tensor:
+    """The Gram matrix of the shorter side. Its eigenvectors cost a tenth of an SVD, but need float64."""
+    wide = (matrix if matrix.shape[0] <= matrix.shape[1] else matrix.T).double()
+    gram = wide @ wide.T
+    return gram.cpu() if len(gram) <= _HOST_SIZE else gram
+
+
+def spectrum(matrix: Tensor) -> Tensor:
+    """The squared singular values, largest first, on the host."""
+    return torch.linalg.eigvalsh(_gram(matrix)).flip(0).clamp_min(0).cpu()
+
+
+class Truncation(NamedTuple):
+    """`left.T @ diag(values) @ right`, where the rows of left and of right are orthonormal."""
+
+    left: Tensor
+    values: Tensor
+    right: Tensor
+
+    def first(self, rank: int) -> "Truncation":
+        return Truncation(self.left[:rank], self.values[:rank], self.right[:rank])
+
+    def dense(self) -> Tensor:
+        return (self.left.T * self.values) @ self.right
+
+
+def truncate(matrix: Tensor, rank: int) -> tuple[Truncation, Tensor]:
+    """The best approximation of the given rank, and the matrix's whole spectrum."""
+    squares, vectors = torch.linalg.eigh(_gram(matrix))
+    short = vectors.flip(1)[:, :rank].T.to(matrix.device)
+    wide = matrix.shape[0] <= matrix.shape[1]
+    long = short @ (matrix if wide else matrix.T).double()
+    values = long.norm(dim=1)
+    short, long = short.float(), (long / values[:, None].clamp_min(1e-300)).float()
+    left, right = (short, long) if wide else (long, short)
+    return Truncation(left, values.float(), right), squares.flip(0).clamp_min(0).cpu()

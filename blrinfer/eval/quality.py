@@ -1,0 +1,92 @@
+"""Perplexity, and how far one model's predictions are from another's."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from blrinfer.errors import BlrinferError
+from blrinfer.progress import track
+
+_LOGITS_AT_ONCE = 2**26
+
+
+def _standard_error(values: Tensor) -> float:
+    """Of the mean of values: [windows, tokens]. Tokens in a window are correlated, so windows are the samples."""
+    samples = values.mean(1) if len(values) > 1 else values[0]
+    return (samples.std() / math.sqrt(len(samples))).item() if len(samples) > 1 else 0.0
+
+
+def _exp(loss: float) -> float:
+    if loss > 700:
+        raise BlrinferError(f"the mean loss is {loss:.0f}, so the perplexity overflows: the model is broken")
+    return math.exp(loss)
+
+
+@dataclass
+class Scores:
+    """Per-token figures, gathered a batch of windows at a time."""
+
+    rows: dict[str, list[Tensor]] = field(default_factory=dict)
+
+    def add(self, tokens: Tensor, logits: Tensor, baseline: Tensor | None = None) -> None:
+        """tokens: [windows, length]; logits and baseline: [windows, length, vocabulary]."""
+        if baseline is not None and baseline.shape != logits.shape:
+            raise BlrinferError("the baseline has another vocabulary than the model, so they cannot be compared")
+        for window, labels in enumerate(tokens[:, 1:, None].to(logits.device)):
+            ours = logits[window, :-1].float().log_softmax(-1)
+            figures = {"loss": -ours.gather(1, labels)[:, 0]}
+            if baseline is not None:
+                theirs = baseline[window, :-1].to(ours.device).float().log_softmax(-1)
+                figures["baseline_loss"] = -theirs.gather(1, labels)[:, 0]
+                figures["kl"] = torch.where(theirs.isneginf(), 0, theirs.exp() * (theirs - ours)).sum(-1)
+                figures["agreement"] = (ours.argmax(-1) == theirs.argmax(-1)).float()
+            for name, values in figures.items():
+                done = self.rows.setdefault(name, [])
+                done.append(values.cpu().double())
+                if not done[-1].isfinite().all():
+                    raise BlrinferError(f"the {name.replace('_', ' ')} is not finite in window {len(done)}")
+
+    def result(self) -> dict[str, float]:
+        rows = {name: torch.stack(values) for name, values in self.rows.items()}
+        loss = rows["loss"]
+        perplexity = _exp(loss.mean().item())
+        result = {
+            "perplexity": perplexity,
+            "perplexity_standard_error": perplexity * _standard_error(loss),
+            "tokens": loss.numel(),
+            "windows": len(loss),
+        }
+        if "kl" in rows:
+            baseline = _exp(rows["baseline_loss"].mean().item())
+            result |= {
+                "baseline_perplexity": baseline,
+                "ratio": perplexity / baseline,
+                "ratio_standard_error": perplexity / baseline * _standard_error(loss - rows["baseline_loss"]),
+                "kl_divergence": rows["kl"].mean().item(),
+                "top_token_agreement": rows["agreement"].mean().item(),
+            }
+        return result
+
+
+def windows_at_once(model: Any, length: int) -> int:
+    """How many windows' logits take a few hundred megabytes."""
+    return max(1, _LOGITS_AT_ONCE // (length * model.config.get_text_config().vocab_size))
+
+
+def logits_of(model: Any, tokens: Tensor) -> Tensor:
+    return model(input_ids=tokens.to(model.device), use_cache=False).logits
+
+
+@torch.no_grad()
+def evaluate(model: Any, windows: Tensor, baseline: Any = None, progress: bool = False) -> dict[str, float]:
+    """Score every token of windows: [windows, length] but the first of each."""
+    for scored in filter(None, (model, baseline)):
+        if windows.max() >= scored.get_input_embeddings().num_embeddings:
+            raise BlrinferError(f"the tokenizer gives tokens that {scored.name_or_path} has no embedding for")
+    scores = Scores()
+    for tokens in track(windows.split(windows_at_once(model, windows.shape[1])), "Evaluating", progress):
+        scores.add(tokens, logits_of(model, tokens), None if baseline is None else logits_of(baseline, tokens))
+    return scores.result()

@@ -1,0 +1,106 @@
+"""Prefill and decode times of whole models, and the memory that a prefill takes."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+
+from blrinfer.eval.timing import time_in_turn
+from blrinfer.kernels.dispatch import plan_for
+from blrinfer.models.graphs import replaying, static_cache
+from blrinfer.models.summary import tensor_bytes
+from blrinfer.models.walk import compressed_layers
+
+DECODE_PROMPT = 32
+DECODE_STEPS = 16  # in each timed round
+
+
+def random_tokens(model: Any, count: int) -> Tensor:
+    vocabulary, generator = model.get_input_embeddings().num_embeddings, torch.Generator().manual_seed(0)
+    return torch.randint(vocabulary, (1, count), generator=generator).to(model.device)
+
+
+def _forward(model: Any, compiled: bool) -> Callable[..., Any]:
+    return torch.compile(model.forward, fullgraph=True, dynamic=False) if compiled else model.forward
+
+
+def prefill(model: Any, count: int, compiled: bool = False) -> Callable[[], Tensor]:
+    """A call that fills a new key-value cache from `count` tokens, and gives the last token's logits."""
+    tokens, forward = random_tokens(model, count), _forward(model, compiled)
+    return lambda: forward(input_ids=tokens, use_cache=True, logits_to_keep=1).logits
+
+
+def decode(model: Any, rounds: int, graph: bool, compiled: bool = False) -> Callable[[], Tensor]:
+    """A call that takes DECODE_STEPS greedy steps at batch 1. It may be made `rounds` times."""
+    prompt, forward = random_tokens(model, DECODE_PROMPT), _forward(model, compiled)
+    if graph:
+        cache, forward = static_cache(model, DECODE_PROMPT + DECODE_STEPS * rounds), replaying(forward)
+    else:
+        cache = DynamicCache(config=model.config)
+    token = model(input_ids=prompt, past_key_values=cache, use_cache=True, logits_to_keep=1).logits.argmax(-1)
+
+    def steps() -> Tensor:
+        nonlocal token
+        for _ in range(DECODE_STEPS):
+            logits = forward(input_ids=token, past_key_values=cache, use_cache=True).logits
+            token = logits.argmax(-1)
+        return logits
+
+    return steps
+
+
+def peak_bytes(model: Any, call: Callable[[], object]) -> int | None:
+    """The model's tensors plus the most that the call allocates, on a GPU. Other models there do not count."""
+    if model.device.type != "cuda":
+        return None
+    torch.cuda.reset_peak_memory_stats(model.device)
+    before = torch.cuda.memory_allocated(model.device)
+    call()
+    return tensor_bytes(model) + torch.cuda.max_memory_allocated(model.device) - before
+
+
+def kernels_used(model: Any, tokens: int) -> dict[str, int]:
+    """How many stages of the compressed layers each back end runs, at this token count."""
+    names: Counter[str] = Counter()
+    for layer in compressed_layers(model).values():
+        plan, factor = plan_for(layer.layout.key), layer.outer
+        count = min(tokens, plan.run_length(factor.itemsize))
+        names.update(step.name for step in plan.steps(count, factor.device, factor.dtype, layer.bias is not None))
+    return dict(names)
+
+
+@torch.no_grad()
+def compare(models: Mapping[str, Any], counts: Sequence[int], compiled: bool, rounds: int) -> dict[str, Any]:
+    """Time models that are on one device, in turn. Decoding uses a CUDA graph if all of them can."""
+    device = next(iter(models.values())).device
+
+    def rates(calls: Mapping[str, Callable[[], Tensor]], tokens: int, at_once: int) -> dict[str, dict[str, Any]]:
+        return {
+            name: {
+                "seconds": seconds,
+                "tokens_per_second": tokens / seconds,
+                "kernels": kernels_used(models[name], at_once),
+            }
+            for name, seconds in time_in_turn(calls, device, rounds).items()
+        }
+
+    prefills = []
+    for count in counts:
+        calls = {name: prefill(model, count, compiled) for name, model in models.items()}
+        figures = rates(calls, count, count)
+        for name, call in calls.items():
+            figures[name]["peak_bytes"] = peak_bytes(models[name], call)
+        prefills.append({"tokens": count, **figures})
+    graph = all(
+        static_cache(model, DECODE_PROMPT + DECODE_STEPS * (rounds + 1)) is not None for model in models.values()
+    )
+    calls = {name: decode(model, rounds + 1, graph, compiled and graph) for name, model in models.items()}
+    return {
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else str(device),
+        "compiled": compiled,
+        "prefill": prefills,
+        "decode": {"cuda_graph": graph, "tokens": DECODE_STEPS, **rates(calls, DECODE_STEPS, 1)},
+    }

@@ -1,0 +1,1 @@
+"""Compressed layers, their place in a transformers model, and checkpoints."""

@@ -1,0 +1,136 @@
+"""Opening a model, dense or compressed, and writing one so that a failure leaves nothing half done."""
+
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+
+from blrinfer.errors import BlrinferError
+from blrinfer.models.records import METHOD
+
+Source = str | os.PathLike[str]
+
+
+def pick_device(name: str | torch.device | None) -> torch.device:
+    """The named device, or a GPU if there is one."""
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        return torch.empty(1, device=device).device
+    except (RuntimeError, AssertionError) as error:
+        reason = str(error).splitlines()[0]
+        raise BlrinferError(f"the device {str(name)!r} cannot be used ({reason}); try cpu") from None
+
+
+@contextmanager
+def _opening(source: Source, what: str) -> Iterator[None]:
+    """Turn the many ways in which transformers fails to open a source into one that names the cause."""
+    path = Path(source)
+    if path.is_file():
+        raise BlrinferError(f"{source} is a file; give the model's folder, or its hub id")
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise BlrinferError(f"{source} has no config.json, so it is not a model's folder")
+    if not path.exists() and (path.is_absolute() or len(path.parts) > 2 or str(source).startswith(".")):
+        raise BlrinferError(f"the folder {source} does not exist")
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        reason = " ".join(str(error).split("\n")[:2])
+        where = "" if path.exists() else ", which is no folder here, from the hub"
+        raise BlrinferError(f"cannot load the {what} of {source}{where}: {reason}") from error
+
+
+def load_config(source: Source) -> Any:
+    with _opening(source, "config"):
+        return AutoConfig.from_pretrained(source, trust_remote_code=False)
+
+
+def load(model: Source, **kwargs: Any) -> PreTrainedModel:
+    """Open a causal language model, compressed or dense, from a folder or the hub.
+
+    Keywords go to transformers' `from_pretrained`: `device_map`, `dtype` and so on.
+    """
+    with _opening(model, "weights"):
+        return AutoModelForCausalLM.from_pretrained(model, **{"trust_remote_code": False, **kwargs})
+
+
+def load_to_run(source: Source, device: torch.device) -> Any:
+    """In the stored type, but on a CPU in float32, which most processors multiply several times faster."""
+    return load(source, device_map=device, dtype=torch.float32 if device.type == "cpu" else "auto")
+
+
+def load_tokenizer(source: Source) -> Any:
+    with _opening(source, "tokenizer"):
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    # Given a folder without tokenizer files, transformers makes up one that has no words.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise BlrinferError(f"{source} has no tokenizer; save one there with tokenizer.save_pretrained")
+    return tokenizer
+
+
+def _save_both(model: Any, tokenizer: Any, save_directory: Source, *args: Any, **kwargs: Any) -> None:
+    type(model).save_pretrained(model, save_directory, *args, **kwargs)
+    if kwargs.get("is_main_process", True):
+        tokenizer.save_pretrained(save_directory)
+
+
+def save_tokenizer_too(model: Any, tokenizer: Any) -> None:
+    """Make the model's `save_pretrained` write a whole checkpoint: its caller may never have seen the tokenizer."""
+    model.save_pretrained = partial(_save_both, model, tokenizer)
+
+
+def quantization_method(config: Any) -> str | None:
+    fields = getattr(config, "quantization_config", None)
+    return None if fields is None else dict(fields).get("quant_method", "an unnamed method")
+
+
+def _is_output(folder: Path) -> bool:
+    try:
+        return json.loads((folder / "config.json").read_text())["quantization_config"]["quant_method"] == METHOD
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def check_destination(folder: Path, overwrite: bool, source: Source | None = None) -> None:
+    """Refuse a destination that `save` would refuse, or that would replace the source, before the work is done."""
+    if source is not None and Path(source).exists() and Path(source).resolve().is_relative_to(folder.resolve()):
+        raise BlrinferError(f"{folder} holds the source; choose another folder for the output")
+    if folder.exists() and not folder.is_dir():
+        raise BlrinferError(f"{folder} is a file; choose a folder for the output")
+    if Path.cwd().is_relative_to(folder.resolve()):
+        raise BlrinferError(f"{folder} holds the working directory; choose a new folder for the output")
+    if folder.is_dir() and any(folder.iterdir()):
+        if not _is_output(folder):
+            raise BlrinferError(f"{folder} is not empty and is no blrinfer checkpoint; choose another folder")
+        if not overwrite:
+            raise BlrinferError(f"{folder} already holds a checkpoint; pass --overwrite to replace it")
+    parent = next(path for path in folder.resolve().parents if path.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise BlrinferError(f"cannot write {folder}: {parent} is not a writable folder")
+
+
+def save(model: Any, folder: Path, overwrite: bool) -> None:
+    """Write beside the destination, and move the result into place only once it is whole."""
+    check_destination(folder, overwrite)
+    folder = folder.resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    staging = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
+    try:
+        model.save_pretrained(staging / "new")
+        if folder.exists():
+            folder.rename(staging / "old")
+        (staging / "new").rename(folder)
+    except (OSError, SafetensorError) as error:
+        raise BlrinferError(f"cannot write {folder}: {error}") from error
+    finally:
+        if (staging / "old").exists() and not folder.exists():
+            (staging / "old").rename(folder)
+        shutil.rmtree(staging)

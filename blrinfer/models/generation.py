@@ -1,0 +1,67 @@
+"""Continuing a prompt, with the text handed over as it comes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import TextStreamer
+
+from blrinfer.errors import BlrinferError
+from blrinfer.models.graphs import replaying, static_cache
+from blrinfer.models.walk import context_length
+
+# Below this the capture, and the first steps that come before it, are most of the run.
+_GRAPH_PAYS_FROM = 8
+
+
+class _Streamer(TextStreamer):
+    def __init__(self, tokenizer: Any, write: Callable[[str], object]) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self._write = write
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self._write(text)
+
+
+def prompt_tokens(tokenizer: Any, prompt: str, chat: bool) -> Tensor:
+    """[1, length]. With `chat`, the prompt is a user's message in the model's chat template."""
+    if chat:
+        if not tokenizer.chat_template:
+            raise BlrinferError("this model has no chat template; drop --chat, or use its instruct version")
+        messages = [{"role": "user", "content": prompt}]
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    if not (tokens := tokenizer(prompt, add_special_tokens=not chat, verbose=False)["input_ids"]):
+        raise BlrinferError("the prompt is empty; give --prompt some text")
+    return torch.tensor([tokens])
+
+
+def generate(model: Any, prompt: Tensor, max_new_tokens: int, **options: Any) -> Tensor:
+    """The model's own `generate` for unpadded prompts, decoding from a CUDA graph where it can."""
+    prompt, length, limit = (prompt.to(model.device), prompt.shape[1] + max_new_tokens, context_length(model.config))
+    if limit and length > limit:
+        raise BlrinferError(
+            f"a prompt of {prompt.shape[1]} tokens and {max_new_tokens} new ones exceed the model's context of "
+            f"{limit}; shorten the prompt or lower --max-new-tokens"
+        )
+    options |= {"attention_mask": torch.ones_like(prompt), "max_new_tokens": max_new_tokens}
+    cache = static_cache(model, length) if max_new_tokens >= _GRAPH_PAYS_FROM else None
+    if cache is None:
+        return model.generate(prompt, **options)
+    forward = model.forward
+    with torch.cuda.device(model.device):
+        model.forward = replaying(forward)
+        try:
+            return model.generate(
+                prompt, past_key_values=cache, cache_implementation=None, disable_compile=True, **options
+            )
+        finally:
+            model.forward = forward
+
+
+def stream(
+    model: Any, tokenizer: Any, prompt: Tensor, max_new_tokens: int, temperature: float, write: Callable[[str], object]
+) -> None:
+    """Greedy at temperature 0, whatever the model's generation config says."""
+    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
+    generate(model, prompt, max_new_tokens, streamer=_Streamer(tokenizer, write), num_beams=1, **sampling)

@@ -1,0 +1,72 @@
+"""Decoding from a CUDA graph.
+
+A step launches hundreds of small kernels, and the host cannot do that as fast as the GPU runs them. A capture
+costs about two steps, where torch.compile takes a minute, so it pays for all but the shortest answers.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.cache_utils import StaticCache, StaticLayer
+
+
+def static_cache(model: Any, length: int) -> StaticCache | None:
+    """A cache with which the model's decode step can be captured, or None if it cannot be."""
+    config = model.config.get_text_config()
+    on_one_gpu = model.device.type == "cuda" and len(set(getattr(model, "hf_device_map", {}).values())) <= 1
+    # These rotary embeddings, and sliding windows, choose a branch on the host from the position.
+    branches = any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope"))
+    has_experts = any("experts" in name for name, _ in model.named_modules())
+    if not on_one_gpu or branches or has_experts or not model._can_compile_fullgraph:
+        return None
+    cache = StaticCache(config=model.config, max_cache_len=length)
+    for number, layer in enumerate(cache.layers):
+        if getattr(layer, "is_sliding", False) and layer.max_cache_len >= length:
+            cache.layers[number] = StaticLayer(max_cache_len=length)
+    return cache if all(type(layer) is StaticLayer for layer in cache.layers) else None
+
+
+def _tensors(arguments: dict[str, Any]) -> list[Tensor]:
+    """In a fixed order. Attention masks can come as a dictionary."""
+    found = []
+    for value in arguments.values():
+        found += _tensors(value) if isinstance(value, dict) else [value] if isinstance(value, Tensor) else []
+    return found
+
+
+def _cloned(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _cloned(member) for name, member in value.items()}
+    return value.clone() if isinstance(value, Tensor) else value
+
+
+def replaying(forward: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a model's forward, for use with one static cache. Each step's output overwrites the last one's.
+
+    A call runs as it is until the same shapes have come twice in a row with one token. It is then captured.
+    """
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    last = captured = output = None
+    inputs: list[Tensor] = []
+
+    @wraps(forward)  # `generate` reads the signature
+    def step(**arguments: Any) -> Any:
+        nonlocal last, captured, output, inputs
+        shapes = [tensor.shape for tensor in _tensors(arguments)]
+        if captured is None and shapes == last and arguments["input_ids"].shape[1] == 1:
+            kept = _cloned(arguments)
+            with torch.cuda.graph(graph, stream=stream):
+                output = forward(**kept)
+            captured, inputs = shapes, _tensors(kept)
+        last = shapes
+        if shapes != captured:
+            return forward(**arguments)
+        for kept_input, new in zip(inputs, _tensors(arguments), strict=True):
+            kept_input.copy_(new)
+        graph.replay()
+        return output
+
+    return step

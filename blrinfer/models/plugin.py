@@ -1,0 +1,53 @@
+"""The transformers plug-in, which lets `from_pretrained` open a compressed checkpoint."""
+
+from typing import Any
+
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from blrinfer.errors import BlrinferError, CheckpointError
+from blrinfer.models.records import METHOD, check_version, swap_in
+from blrinfer.models.shards import check_tensors
+from blrinfer.models.walk import compressed_layers
+
+
+@register_quantization_config(METHOD)
+class BlrinferConfig(QuantizationConfigMixin):
+    """The `quantization_config` of a compressed model. docs/checkpoint.md describes the fields."""
+
+    def __init__(self, **fields: Any) -> None:
+        check_version(fields.get("format_version"))
+        for name in ("layers", "reordered", "report"):
+            if not isinstance(fields.get(name), dict):
+                raise CheckpointError(f"the checkpoint's quantization_config has no JSON object {name!r}")
+        self.quant_method = METHOD
+        self.format_version: int = fields["format_version"]
+        self.layers: dict[str, Any] = fields["layers"]
+        self.reordered: dict[str, list[str]] = fields["reordered"]
+        self.report: dict[str, Any] = fields["report"]
+
+
+@register_quantizer(METHOD)
+class BlrinferQuantizer(HfQuantizer):
+    requires_calibration = True
+    is_trainable = True
+    is_qat_trainable = True
+    is_compileable = True
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        return True
+
+    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        if not kwargs.get("checkpoint_files"):
+            raise BlrinferError("a compressed model loads from its folder or the hub, not from a state_dict")
+        swap_in(model, self.quantization_config.layers, self.quantization_config.reordered)
+        check_tensors(model, kwargs["checkpoint_files"])
+        return model
+
+    def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
+        for layer in compressed_layers(model).values():
+            layer.place_table()
+        # The factors are ordinary floats, so the bans on casting and training quantized models do not apply.
+        model.is_quantized = False
+        return model

@@ -1,0 +1,61 @@
+"""The records in a checkpoint's config: writing them from a model, and building its layers from them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from blrinfer.errors import BlrinferError, CheckpointError
+from blrinfer.models.layer import TLRLinear
+from blrinfer.models.walk import NEURON_ORDER, base_of, bias_of, compressed_layers, is_dense, weight_of
+
+METHOD = "blrinfer"
+FORMAT_VERSION = 1
+
+_KINDS = {TLRLinear.KIND: TLRLinear}
+_STORAGES = ("float",)
+_UPGRADE = "which this release of blrinfer does not know; upgrade blrinfer"
+
+
+def check_version(version: object) -> None:
+    if type(version) is not int or version != FORMAT_VERSION:
+        raise CheckpointError(f"the checkpoint has format version {version!r}, {_UPGRADE}")
+
+
+def layer_records(model: nn.Module) -> dict[str, dict[str, Any]]:
+    return {name: layer.to_record() for name, layer in compressed_layers(base_of(model)).items()}
+
+
+def _dense_layer(base: nn.Module, name: str) -> nn.Module:
+    try:
+        layer = base.get_submodule(name)
+    except AttributeError:
+        raise CheckpointError(f"the checkpoint names the layer {name}, which the model does not have") from None
+    if not is_dense(layer):
+        raise CheckpointError(f"the checkpoint names {name}, which is not a linear layer")
+    return layer
+
+
+def _build(name: str, record: Any, dense: nn.Module) -> TLRLinear:
+    if not isinstance(record, Mapping):
+        raise CheckpointError(f"the record of layer {name} is not a JSON object")
+    for field, known in (("kind", tuple(_KINDS)), ("storage", _STORAGES)):
+        if record.get(field) not in known:
+            raise CheckpointError(f"layer {name} has {field} {record.get(field)!r}, {_UPGRADE}")
+    weight = weight_of(dense)
+    try:
+        return _KINDS[record["kind"]].from_record(record, weight, bias_of(dense) is not None)
+    except BlrinferError as error:
+        raise CheckpointError(f"the record of layer {name} is invalid: {error}") from None
+
+
+def swap_in(model: nn.Module, layers: Mapping[str, Any], reordered: Mapping[str, Any]) -> None:
+    """Give a model on the meta device the layers and buffers that the records describe."""
+    base = base_of(model)
+    neurons = {name: weight_of(_dense_layer(base, name)).shape[1] for name in reordered}
+    for name, record in layers.items():
+        base.set_submodule(name, _build(name, record, _dense_layer(base, name)))
+    for name, count in neurons.items():
+        order = torch.empty(count, dtype=torch.int32, device="meta")
+        base.get_submodule(name).register_buffer(NEURON_ORDER, order)

@@ -1,0 +1,55 @@
+"""Checking a checkpoint's safetensors files against the model that its config describes.
+
+transformers would load a model with a tensor missing, and fill the gap with random values.
+"""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from blrinfer.errors import CheckpointError
+from blrinfer.models.walk import base_of
+
+
+def stored_shapes(files: Iterable[str | Path]) -> dict[str, tuple[int, ...]]:
+    """The shape of every tensor in the files, from their headers alone."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    for file in files:
+        try:
+            with safe_open(file, "pt") as shard:
+                names = shard.keys()
+                shapes |= {name: tuple(shard.get_slice(name).get_shape()) for name in names}
+        except (OSError, SafetensorError) as error:
+            raise CheckpointError(f"{file} is missing, truncated or damaged: {error}") from None
+    return shapes
+
+
+def _needed(model: Any) -> dict[str, Tensor]:
+    """The base model's tensors and those of a language-model head. Other heads are new by design."""
+    owners = {id(module) for module in (*base_of(model).modules(), model.get_output_embeddings())}
+    return {
+        name: tensor
+        for name, tensor in model.state_dict().items()
+        if id(model.get_submodule(name.rpartition(".")[0])) in owners and name not in model.all_tied_weights_keys
+    }
+
+
+def check_tensors(model: Any, files: Iterable[str | Path]) -> None:
+    from transformers.core_model_loading import revert_weight_conversion
+
+    prefix = f"{model.base_model_prefix}."
+    stored = {name.removeprefix(prefix): shape for name, shape in stored_shapes(files).items()}
+    needed = _needed(model)
+    # Some architectures are saved under the names and shapes of an earlier version of their code.
+    renamed = {name: needed.pop(name) for name in list(needed) if name.removeprefix(prefix) not in stored}
+    for name, tensor in (needed | revert_weight_conversion(model, renamed)).items():
+        shape = stored.get(name.removeprefix(prefix))
+        if shape is None:
+            raise CheckpointError(f"the tensor {name} is missing from the checkpoint")
+        if shape != tensor.shape:
+            raise CheckpointError(
+                f"the tensor {name} has shape {list(shape)}, and the config's sizes and ranks need {list(tensor.shape)}"
+            )

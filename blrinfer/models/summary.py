@@ -1,0 +1,75 @@
+"""What a model stores: each layer's grid and ranks, and the share of the dense values that is kept."""
+
+import math
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+
+from blrinfer.errors import BlrinferError, CheckpointError
+from blrinfer.models.checkpoint import Source, load_config, quantization_method
+from blrinfer.models.layer import TLRLinear
+from blrinfer.models.plugin import BlrinferConfig
+from blrinfer.models.records import METHOD, swap_in
+from blrinfer.models.shards import check_tensors
+from blrinfer.models.walk import NEURON_ORDER, find_blocks, is_dense, weight_of
+
+VALUES_AN_INDEX = 2  # an int32 index takes the bytes of two 16-bit values, and counts as that towards keep
+
+
+def _layer(name: str, layer: nn.Module) -> dict[str, Any]:
+    if isinstance(layer, TLRLinear):
+        shape, values = layer.layout.shape, layer.layout.values
+        tiles = dict(Counter(tile.kind for tile in layer.layout.tiles))
+        fields = {**layer.to_record(), "grid": list(layer.layout.grid), "tiles": tiles}
+    else:
+        shape = (weight_of(layer).shape[0], weight_of(layer).shape[1])
+        values, fields = math.prod(shape), {"kind": "dense"}
+    values += VALUES_AN_INDEX * len(getattr(layer, NEURON_ORDER, ()))
+    return {"name": name, "shape": list(shape), "values": values, "keep": values / math.prod(shape), **fields}
+
+
+def summarize(model: nn.Module) -> dict[str, Any]:
+    """Works on the meta device too."""
+    prefix, blocks = find_blocks(model)
+    layers = [
+        _layer(name, module)
+        for name, module in blocks.named_modules(prefix=prefix)
+        if is_dense(module) or isinstance(module, TLRLinear)
+    ]
+    values = sum(layer["values"] for layer in layers)
+    dense_values = sum(math.prod(layer["shape"]) for layer in layers)
+    return {"keep": values / dense_values, "values": values, "dense_values": dense_values, "layers": layers}
+
+
+def tensor_bytes(model: nn.Module) -> int:
+    """The bytes of the tensors that a checkpoint of the model holds. Tied ones count once."""
+    tensors = {id(tensor): tensor for tensor in model.state_dict(keep_vars=True).values()}
+    return sum(tensor.nbytes for tensor in tensors.values())
+
+
+def inspect(folder: Source) -> dict[str, Any]:
+    """Check and summarize a compressed checkpoint, from its config and its files' headers."""
+    if not Path(folder).is_dir():
+        raise BlrinferError(f"{folder} is not a folder; give the output of blrinfer compress")
+    config = load_config(folder)
+    if quantization_method(config) != METHOD:
+        raise BlrinferError(f"{folder} is not a blrinfer checkpoint; make one with blrinfer compress")
+    records = BlrinferConfig(**config.quantization_config)
+    files = sorted(Path(folder).glob("*.safetensors"))
+    if not files:
+        raise CheckpointError(f"{folder} has no safetensors files")
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config)
+    swap_in(model, records.layers, records.reordered)
+    check_tensors(model, files)
+    return {
+        "format_version": records.format_version,
+        "bytes": sum(file.stat().st_size for file in files),
+        "dtype": str(config.dtype).removeprefix("torch."),
+        "report": records.report,
+        **summarize(model),
+    }

@@ -1,0 +1,66 @@
+"""Finding a model's blocks and their linear layers by walking its modules, whatever the architecture."""
+
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from blrinfer.errors import BlrinferError
+from blrinfer.models.layer import TLRLinear
+
+NEURON_ORDER = "neuron_order"  # the buffer, on an MLP's last layer, that holds each neuron's original index
+
+
+def is_dense(module: nn.Module) -> bool:
+    """Whether the module is a plain affine map. A subclass with a forward of its own may not be one."""
+    return type(module).forward in (nn.Linear.forward, Conv1D.forward)
+
+
+def dense_layers(block: nn.Module) -> dict[str, nn.Module]:
+    return {name: module for name, module in block.named_modules() if is_dense(module)}
+
+
+def compressed_layers(model: nn.Module) -> dict[str, TLRLinear]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, TLRLinear)}
+
+
+def as_stored(layer: Any, weight: Tensor) -> Tensor:
+    """Turn a weight [out, in] into the orientation that the layer keeps, or back. GPT-2's is transposed."""
+    return weight.T if isinstance(layer, Conv1D) else weight
+
+
+def weight_of(layer: Any) -> Tensor:
+    """A dense layer's weight, [out, in]."""
+    return as_stored(layer, layer.weight)
+
+
+def bias_of(layer: Any) -> Tensor | None:
+    return layer.bias
+
+
+def set_dense(layer: Any, weight: Tensor, bias: Tensor | None) -> None:
+    """Give a dense layer new parameters, leaving the old tensors, which others may share, as they are."""
+    trainable = layer.weight.requires_grad
+    layer.weight = nn.Parameter(as_stored(layer, weight).contiguous(), trainable)
+    layer.bias = None if bias is None else nn.Parameter(bias, trainable)
+
+
+def base_of(model: nn.Module) -> nn.Module:
+    """The model without its head. Layer names are relative to it, so they hold for every head."""
+    return getattr(model, "base_model", model)
+
+
+def context_length(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def find_blocks(model: nn.Module) -> tuple[str, nn.ModuleList]:
+    """The list of transformer blocks, and its name within the base model."""
+    lists = [
+        (name, module)
+        for name, module in base_of(model).named_modules()
+        if isinstance(module, nn.ModuleList) and (dense_layers(module) or compressed_layers(module))
+    ]
+    if not lists:
+        raise BlrinferError(f"{type(model).__name__} has no list of blocks with linear layers in them")
+    return max(lists, key=lambda pair: sum(p.numel() for p in pair[1].parameters()))

@@ -1,0 +1,39 @@
+"""Progress on stderr: a bar on a terminal, and a line now and then in a log."""
+
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import TypeVar
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress, TextColumn
+
+Item = TypeVar("Item")
+
+_SECONDS_A_LINE = 20
+
+
+def say(line: str, show: bool = True) -> None:
+    if show:
+        print(line, file=sys.stderr, flush=True)
+
+
+def track(items: Sequence[Item], description: str, show: bool = True) -> Iterator[Item]:
+    """Yield the items, and show how many are done and the time left."""
+    console = Console(stderr=True, highlight=False, markup=False)
+    if not show:
+        yield from items
+    elif console.is_terminal:
+        columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
+        time_left = (Progress.get_default_columns()[-1], TextColumn("left"))
+        with Progress(*columns, *time_left, console=console, speed_estimate_period=3600) as bar:
+            yield from bar.track(items, description=description)
+    else:
+        start = last = time.monotonic()
+        for done, item in enumerate(items, 1):
+            yield item
+            now = time.monotonic()
+            if now - last > _SECONDS_A_LINE or done in (1, len(items)):
+                left, last = timedelta(seconds=round((now - start) / done * (len(items) - done))), now
+                console.print(f"{description}: {done}/{len(items)}, {left} left")
