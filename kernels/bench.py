@@ -4,7 +4,6 @@ python kernels/bench.py --out kernels/results/layers.json
 """
 
 import argparse
-import json
 import math
 import os
 import statistics
@@ -15,10 +14,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from layers import GRIDS, LLAMA_3_8B, copies_for, layout_of, machine
+from layers import GRIDS, LLAMA_3_8B, copies_for, layout_of
 from torch import Tensor
 from torch.nn.functional import linear
 
+from blrinfer.eval.results import machine, write_results
 from blrinfer.eval.roofline import measure_ceilings, tlr_work
 from blrinfer.eval.synthetic import random_matrix
 from blrinfer.eval.timing import captured, time_in_turn
@@ -129,8 +129,7 @@ def main() -> None:
         torch.cuda.empty_cache()
     summarize(rows, methods)
     if args.out:
-        head = json.dumps({**machine(), **ceilings._asdict()})[:-1]
-        args.out.write_text(head + ', "rows": [\n' + ",\n".join(map(json.dumps, rows)) + "\n]}\n")
+        write_results(args.out, machine() | ceilings._asdict(), rows)
 
 
 if __name__ == "__main__":

@@ -2,8 +2,6 @@
 
 import math
 
-import torch
-
 from blrinfer.eval.synthetic import varied_layout
 from blrinfer.formats.grid import Grid
 from blrinfer.formats.layout import TLRLayout
@@ -24,9 +22,3 @@ def layout_of(shape: tuple[int, int], grid: str, keep: float) -> TLRLayout:
 
 def copies_for(bytes_a_call: float) -> int:
     return max(2, math.ceil(COLD_BYTES / bytes_a_call))
-
-
-def machine() -> dict[str, str]:
-    import triton
-
-    return {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "triton": triton.__version__}

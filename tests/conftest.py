@@ -1,8 +1,13 @@
 import os
+import shutil
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+import blrinfer
+from blrinfer.cli import main
+from tests import tiny
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
@@ -25,3 +30,44 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def dense_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dense")
+    tiny.model().save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def checkpoint(dense_folder, tmp_path_factory):
+    """The dense folder at keep 0.5. Tests that damage it take `copied`."""
+    folder = tmp_path_factory.mktemp("compressed")
+    blrinfer.compress(dense_folder, 0.5, **tiny.QUICK).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def copied(checkpoint, tmp_path):
+    return shutil.copytree(checkpoint, tmp_path / "copy")
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "text.txt"
+    path.write_text(tiny.text())
+    return path
+
+
+@pytest.fixture
+def run(capsys):
+    """Run the command line in this process. Gives its exit code, stdout and stderr."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            main([str(argument) for argument in arguments])
+        return (stopped.value.code, *capsys.readouterr())
+
+    return run

@@ -43,6 +43,8 @@ class BlrinferQuantizer(HfQuantizer):
             raise BlrinferError("a compressed model loads from its folder or the hub, not from a state_dict")
         swap_in(model, self.quantization_config.layers, self.quantization_config.reordered)
         check_tensors(model, kwargs["checkpoint_files"])
+        # Otherwise a tensor that transformers renames as it loads would keep its stored type, alone.
+        self.pre_quantized = False
         return model
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:

@@ -1,0 +1,112 @@
+"""Perplexity against keep, for the default method and its baselines. Runs that are in --out are not repeated.
+
+python eval/study.py --valid wikitext2-valid.txt --test wikitext2-test.txt
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import re
+import tempfile
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from plot import plot
+
+from blrinfer.converters.compress import convert
+from blrinfer.converters.recovery.recover import recover
+from blrinfer.converters.recovery.settings import Recovery
+from blrinfer.converters.settings import Method, Settings
+from blrinfer.eval.protocol import measure
+from blrinfer.eval.results import machine, write_results
+from blrinfer.formats.grid import Grid
+from blrinfer.models.checkpoint import load, load_tokenizer, pick_device
+from blrinfer.models.summary import inspect
+
+SMALL, GPT2, LARGER = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M"
+KEEPS = (0.5, 0.65, 0.8)
+METHODS = {
+    "default": Settings(),
+    "default, self-sampled": Settings(),
+    "pivoted low rank": Settings(grid=Grid()),
+    "plain low rank": Settings(structure="lowrank"),
+    "SVD-LLM recipe": Settings(
+        structure="lowrank", method=Method(two_sided=False, global_price=False, correct_drift=False, refine_epochs=0)
+    ),
+}
+RECOVERED = {(SMALL, 0.5), (SMALL, 0.8)}  # the default's results that also go through `recover`
+
+
+class Run(NamedTuple):
+    model: str
+    method: str
+    keep: float
+
+    @property
+    def name(self) -> str:
+        return re.sub(r"[^\w.]+", "-", f"{self.model.split('/')[1]} {self.method} {self.keep}")
+
+
+RUNS = [
+    *(Run(LARGER, "default", keep) for keep in (0.5, 0.8)),
+    *(Run(model, method, keep) for method in METHODS for model in (SMALL, GPT2) for keep in KEEPS),
+    *(Run(model, "dense", 1.0) for model in (SMALL, GPT2, LARGER)),
+]
+
+
+def scored(run: Run, source: str | Path, test: str, **more: Any) -> dict[str, Any]:
+    result = measure(str(source), test, seq_len=1024)
+    figures = {name: round(result[name], 3) for name in ("perplexity", "perplexity_standard_error")}
+    stored = {} if run.method == "dense" else inspect(source)
+    return {**run._asdict(), **figures, "stored_keep": stored.get("keep"), "bytes": stored.get("bytes"), **more}
+
+
+def work(args: argparse.Namespace, run: Run) -> list[dict[str, Any]]:
+    """Every figure is of a checkpoint that has been saved and loaded again."""
+    torch.set_num_threads(max(1, (os.cpu_count() or 1) // args.workers))
+    if run.method == "dense":
+        return [scored(run, run.model, args.test)]
+    calibration = "self" if run.method.endswith("self-sampled") else args.valid
+    settings = replace(METHODS[run.method], keep=run.keep, calibration=calibration, samples=128, seq_len=1024)
+    device, tokenizer, folder = pick_device(None), load_tokenizer(run.model), args.checkpoints / run.name
+    convert(load(run.model, device_map=device), tokenizer, settings, device, False).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    rows = [scored(run, folder, args.test)]
+    if run.method == "default" and (run.model, run.keep) in RECOVERED:
+        run, start = run._replace(method="default, then recover"), time.monotonic()
+        recover(folder, args.checkpoints / run.name, None, Recovery(args.valid), None, overwrite=True)
+        seconds = round(time.monotonic() - start)
+        rows.append(scored(run, args.checkpoints / run.name, args.test, recover_seconds=seconds))
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--valid", required=True, help="the calibration text")
+    parser.add_argument("--test", required=True, help="the text to measure on")
+    parser.add_argument("--only", default="", help="a pattern for the names of the runs, such as gpt2-default-0.5")
+    parser.add_argument("--workers", type=int, default=1, help="runs that share the GPU")
+    parser.add_argument("--checkpoints", type=Path, help="a folder to keep the checkpoints in")
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "study.json")
+    args = parser.parse_args()
+
+    rows = json.loads(args.out.read_text())["rows"] if args.out.exists() else []
+    done = {Run(*(row[field] for field in Run._fields)) for row in rows}
+    runs = [run for run in RUNS if run not in done and re.search(args.only, run.name)]
+    context = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder, context.Pool(args.workers) as pool:
+        args.checkpoints = args.checkpoints or Path(folder)
+        for found in pool.imap_unordered(partial(work, args), runs):
+            print(*found, sep="\n", flush=True)
+            rows = sorted(rows + found, key=lambda row: [row[field] for field in Run._fields])
+            write_results(args.out, machine(), rows)
+    plot(rows, args.out.with_suffix(".png"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""Models of a real shape with random weights: dense, on one grid, or laid out by a map."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from blrinfer.eval.synthetic import random_matrix, varied_layout
+from blrinfer.formats.grid import Grid
+from blrinfer.formats.layout import TLRLayout
+from blrinfer.models.layer import TLRLinear
+from blrinfer.models.walk import dense_layers, find_blocks, weight_of
+
+HERE = Path(__file__).parent
+LLAMA_3_8B = HERE / "llama-3-8b.json"
+
+
+def skeleton(shape: Path) -> Any:
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(shape.read_text())), dtype="bfloat16")
+
+
+def layer_shapes(model: Any) -> dict[str, tuple[int, ...]]:
+    """Named from the list of blocks, as in 0.mlp.up_proj."""
+    return {name: tuple(weight_of(layer).shape) for name, layer in dense_layers(find_blocks(model)[1]).items()}
+
+
+def _layouts(model: Any, variant: str) -> dict[str, TLRLayout]:
+    if variant == "dense":
+        return {}
+    if (path := HERE / "maps" / f"{variant}.json").exists():
+        return {row["name"]: TLRLayout.from_record(row) for row in json.loads(path.read_text())["rows"]}
+    shapes = layer_shapes(model).items()
+    return {name: varied_layout(*shape, Grid.parse(variant), 0.5, seed=n) for n, (name, shape) in enumerate(shapes)}
+
+
+def build(shape: Path, variant: str, device: torch.device) -> Any:
+    """`variant` is dense, a grid for every layer at keep 0.5, or the name of a file in maps/."""
+    model = skeleton(shape)
+    blocks, layouts = find_blocks(model)[1], _layouts(model, variant)
+    for name in layouts:
+        blocks.set_submodule(name, torch.nn.Identity())
+    model.to_empty(device=device).init_weights()
+    for name, layout in layouts.items():
+        blocks.set_submodule(name, TLRLinear(random_matrix(layout, torch.bfloat16, device), None))
+    return model.eval()

@@ -1,0 +1,122 @@
+import copy
+
+import pytest
+import torch
+
+import blrinfer
+from blrinfer.converters.compress import convert
+from blrinfer.converters.settings import Method, Settings
+from blrinfer.models.summary import summarize
+from blrinfer.models.walk import compressed_layers
+from tests import tiny
+
+
+def divergence(model):
+    return model.config.quantization_config.report["held_out"]["kl_divergence"]
+
+
+def converted(name="llama", structure="auto", **method):
+    settings = Settings(0.4, structure, samples=64, seq_len=32, method=Method(**method))
+    return convert(tiny.model(name), None, settings, torch.device("cpu"), progress=False)
+
+
+@pytest.mark.parametrize("keep", [0.3, 0.55, 0.9])
+@pytest.mark.parametrize(
+    ("structure", "grid"), [("auto", None), ("tlr", "2x3"), ("lowrank", None), ("auto", "strips:2")]
+)
+def test_stored_keep_is_at_most_the_one_asked_and_near_it(keep, structure, grid):
+    dense = tiny.model()
+    model = blrinfer.compress(dense, keep, structure=structure, grid=grid, **tiny.QUICK)
+
+    def values(model):
+        tensors = {k: t for k, t in model.state_dict().items() if "_proj" in k}
+        return sum(tensor.numel() * (2 if "neuron_order" in key else 1) for key, tensor in tensors.items())
+
+    # In a model this small, one tile's step of rank is more than 0.01.
+    assert keep - 0.02 <= values(model) / values(dense) <= keep
+    assert summarize(model)["keep"] == values(model) / values(dense)
+
+
+def test_structures_give_the_tiles_that_they_name():
+    def layouts(**options):
+        model = blrinfer.compress(tiny.model(), 0.5, **options, **tiny.QUICK)
+        return [layer.layout for layer in compressed_layers(model).values()]
+
+    def kinds(found):
+        return {tile.kind for layout in found for tile in layout.tiles}
+
+    plain, grid = layouts(structure="lowrank"), layouts(structure="tlr", grid="2x2")
+    assert {layout.grid for layout in plain} == {(1, 1)} and {layout.grid for layout in grid} == {(2, 2)}
+    assert "pivoted" not in kinds(plain + grid) and "pivoted" in kinds(layouts())
+    assert {layout.grid for layout in layouts(structure="tlr")} == {(1, 1), (3, 1), (1, 3)}
+
+
+@pytest.mark.parametrize("name", tiny.CONFIGS)
+def test_keep_one_is_the_dense_model(name):
+    dense = tiny.model(name)
+    assert torch.equal(tiny.logits(blrinfer.compress(dense, 1, **tiny.QUICK)), tiny.logits(dense))
+
+
+@pytest.mark.parametrize("name", tiny.CONFIGS)
+def test_divergence_falls_as_keep_rises(name):
+    low, high = (divergence(blrinfer.compress(tiny.model(name), keep, **tiny.QUICK)) for keep in (0.3, 0.8))
+    assert high < low / 10
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_each_step_of_the_method_helps(name):
+    steps = [
+        converted(name, "tlr", two_sided=False, global_price=False, correct_drift=False, refine_epochs=0),
+        converted(name, "tlr", correct_drift=False, refine_epochs=0),
+        converted(name, "tlr", refine_epochs=0),
+        converted(name, "tlr"),
+        converted(name),
+    ]
+    found = [divergence(model) for model in steps]
+    assert found == sorted(found, reverse=True)
+
+
+def test_source_is_not_changed_and_shares_no_memory_with_the_result():
+    dense = tiny.model("gpt2").train()
+    before = copy.deepcopy(dense.state_dict())
+    model = blrinfer.compress(dense, 0.5, **tiny.QUICK)
+    for parameter in model.parameters():
+        parameter.detach().zero_()
+    assert all(torch.equal(tensor, before[key]) for key, tensor in dense.state_dict().items())
+    assert dense.training and all(p.requires_grad for p in dense.parameters())
+    assert not hasattr(dense.config, "quantization_config")
+
+
+def test_one_seed_gives_one_model():
+    first, again, other = (blrinfer.compress(tiny.model(), 0.5, seed=seed, **tiny.QUICK) for seed in (3, 3, 4))
+    assert torch.equal(tiny.logits(first), tiny.logits(again))
+    assert not torch.equal(tiny.logits(first), tiny.logits(other))
+
+
+def test_calibration_on_a_file(dense_folder, text_file):
+    report = blrinfer.compress(dense_folder, calibration=text_file, **tiny.QUICK).config.quantization_config.report
+    assert (report["calibration"], report["calibration_windows"]) == ("text.txt", [16, 32])
+
+
+def test_no_calibration_warns_and_is_worse():
+    with pytest.warns(UserWarning, match="unusable"):
+        blind = blrinfer.compress(tiny.model(), 0.5, calibration="none", **tiny.QUICK)
+    assert divergence(blind) > divergence(blrinfer.compress(tiny.model(), 0.5, **tiny.QUICK))
+
+
+def test_dead_channels_zero_weights_outliers_and_few_tokens_give_a_finite_model():
+    dense = tiny.model()
+    with torch.no_grad():
+        block = dense.model.layers[0]
+        block.input_layernorm.weight[:8] = 0
+        block.post_attention_layernorm.weight[9] = 300
+        dense.model.layers[1].self_attn.v_proj.weight.zero_()
+    model = blrinfer.compress(dense.half(), 0.5, **tiny.QUICK | {"samples": 1, "seq_len": 8})
+    assert tiny.logits(model).isfinite().all()
+
+
+def test_nan_in_the_source_names_its_layer():
+    dense = tiny.model()
+    dense.model.layers[1].mlp.up_proj.weight.detach()[0, 0] = torch.nan
+    with pytest.raises(blrinfer.BlrinferError, match=r"layers\.1\.mlp\.up_proj"):
+        blrinfer.compress(dense, **tiny.QUICK)

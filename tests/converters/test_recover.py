@@ -1,0 +1,104 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+from accelerate.state import AcceleratorState
+
+import blrinfer
+from blrinfer.converters.recovery import train
+from blrinfer.converters.recovery.state import State
+from blrinfer.models.summary import inspect
+from tests import tiny
+from tests.kernels.cases import relative_error
+
+QUICK = ("--steps", 40, "--seq-len", 32, "--batch-size", 8, "--device", "cpu")
+SCANT = tiny.QUICK | {"samples": 2, "seq_len": 16}
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerator():
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+@pytest.fixture(scope="module")
+def checkpoint(dense_folder, tmp_path_factory):
+    """Calibrated on too little text, so there is much to recover."""
+    folder = tmp_path_factory.mktemp("poor")
+    blrinfer.compress(dense_folder, 0.4, **SCANT).save_pretrained(folder)
+    return folder
+
+
+def gain(folder):
+    record = inspect(folder)["report"]["recoveries"][-1]
+    return record["after"]["kl_divergence"] / record["before"]["kl_divergence"]
+
+
+def logits(folder):
+    return tiny.logits(blrinfer.load(folder))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_comes_closer_to_the_teacher_at_the_same_size(device, run, checkpoint, dense_folder, tmp_path):
+    assert run("recover", checkpoint, "-o", tmp_path / "out", *QUICK, "--device", device)[0] == 0
+    assert inspect(tmp_path / "out")["layers"] == inspect(checkpoint)["layers"]
+    assert gain(tmp_path / "out") < 0.8
+    before, after = (relative_error(logits(f), logits(dense_folder)) for f in (checkpoint, tmp_path / "out"))
+    assert after < before and [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_own_text_with_continuations_and_gradient_checkpointing(run, checkpoint, text_file, tmp_path):
+    for name, flags in (("plain", ()), ("checkpointed", ("--gradient-checkpointing",))):
+        run("recover", checkpoint, "-o", tmp_path / name, "--text", text_file, "--samples", 100, *QUICK, *flags)
+    assert inspect(tmp_path / "plain")["report"]["recoveries"][0]["windows"] == [2000 // 32 - 3 + 100, 32]
+    assert gain(tmp_path / "plain") < 1
+    torch.testing.assert_close(logits(tmp_path / "checkpointed"), logits(tmp_path / "plain"))
+
+
+def test_never_returns_a_worse_model(run, checkpoint, tmp_path):
+    code, _, err = run("recover", checkpoint, "-o", tmp_path / "out", *QUICK, "--rate", 1000)
+    assert code == 0 and "weights are unchanged" in err
+    assert torch.equal(logits(tmp_path / "out"), logits(checkpoint))
+
+
+def test_interrupted_run_goes_on_to_the_same_result(run, checkpoint, tmp_path, monkeypatch):
+    run("recover", checkpoint, "-o", tmp_path / "straight", *QUICK)
+    save = State.save
+
+    def save_and_stop(state, steps):
+        save(state, steps)
+        if steps == 17:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(train, "SECONDS_BETWEEN_SAVES", 0)
+        patch.setattr(State, "save", save_and_stop)
+        assert run("recover", checkpoint, "-o", tmp_path / "out", *QUICK)[0] != 0
+    assert not (tmp_path / "out").exists()
+    code, _, err = run("recover", checkpoint, "-o", tmp_path / "out", *QUICK, "--seed", 1)
+    assert code == 1 and "unfinished run with another seed" in err
+    code, _, err = run("recover", checkpoint, "-o", tmp_path / "out", *QUICK)
+    assert code == 0 and "Going on from step 17" in err
+    assert torch.equal(logits(tmp_path / "out"), logits(tmp_path / "straight"))
+
+
+def test_two_processes_match_one_with_both_batches(run, checkpoint, text_file, tmp_path):
+    flags = [*QUICK, "--text", text_file, "--samples", 0]
+    run("recover", checkpoint, "-o", tmp_path / "one", *flags)
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    command = [*launch, "--nproc-per-node", 2, "-m", "blrinfer", "recover", checkpoint, "-o", tmp_path / "two"]
+    result = subprocess.run([*map(str, (*command, *flags, "--batch-size", 4))], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
+    one, two, start = (logits(folder) for folder in (tmp_path / "one", tmp_path / "two", checkpoint))
+    assert (two - one).norm() < 0.05 * (one - start).norm()
+
+
+def test_gpt2(run, tmp_path):
+    tiny.model("gpt2").save_pretrained(tmp_path / "dense")
+    model = blrinfer.compress(tiny.model("gpt2"), 0.4, tokenizer=tiny.tokenizer(), **SCANT)
+    model.save_pretrained(tmp_path / "small")
+    code, _, err = run("recover", tmp_path / "small", "-o", tmp_path / "out", *QUICK)
+    assert code == 1 and "--teacher" in err
+    run("recover", tmp_path / "small", "-o", tmp_path / "out", "--teacher", tmp_path / "dense", *QUICK)
+    assert gain(tmp_path / "out") < 0.8

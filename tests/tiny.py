@@ -1,0 +1,59 @@
+"""Tiny random models with a tokenizer, and a text for them."""
+
+import random
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+WORDS = [f"w{number}" for number in range(93)]
+_COMMON = {"vocab_size": 96, "bos_token_id": 0, "eos_token_id": 1, "initializer_range": 0.1}
+_LLAMA = {
+    **_COMMON,
+    "hidden_size": 64,
+    "intermediate_size": 184,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 128,
+}
+CONFIGS = {
+    "llama": lambda: transformers.LlamaConfig(**_LLAMA, tie_word_embeddings=True),
+    "qwen2": lambda: transformers.Qwen2Config(**_LLAMA),
+    "neox": lambda: transformers.GPTNeoXConfig(**_LLAMA | {"num_key_value_heads": 4}),
+    "gpt2": lambda: transformers.GPT2Config(**_COMMON, n_embd=64, n_layer=2, n_head=4, n_positions=128),
+}
+QUICK = {"samples": 16, "seq_len": 32, "device": "cpu", "progress": False}
+
+
+def tokenizer():
+    core = Tokenizer(models.WordLevel({word: n for n, word in enumerate(["<s>", "</s>", "<unk>", *WORDS])}, "<unk>"))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.WhitespaceSplit(), decoders.WordPiece()
+    core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", unk_token="<unk>"
+    )
+
+
+def model(name="llama", dtype=torch.float32):
+    """Its weights have falling spectra and its biases are not zero, as after training."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(1)
+        built = transformers.AutoModelForCausalLM.from_config(CONFIGS[name]()).eval()
+        for key, parameter in built.named_parameters():
+            if key.endswith("bias"):
+                parameter.normal_(std=0.1)
+            elif parameter.dim() == 2 and (".layers." in key or ".h." in key):
+                left, values, right = torch.linalg.svd(parameter, full_matrices=False)
+                parameter.copy_(left * (values * 0.95 ** torch.arange(len(values))) @ right)
+    return built.to(dtype)
+
+
+def text(words=2000):
+    return " ".join(random.Random(0).choices(WORDS, k=words))
+
+
+@torch.no_grad()
+def logits(model):
+    tokens = torch.randint(96, (2, 24), generator=torch.Generator().manual_seed(2))
+    return model(input_ids=tokens.to(model.device)).logits.float().cpu()
