@@ -25,7 +25,8 @@ from blrinfer.converters.settings import Method, Settings
 from blrinfer.eval.protocol import measure
 from blrinfer.eval.results import machine, write_results
 from blrinfer.formats.grid import Grid
-from blrinfer.models.checkpoint import load, load_tokenizer, pick_device
+from blrinfer.models.checkpoint import load, load_tokenizer
+from blrinfer.models.devices import pick_device
 from blrinfer.models.summary import inspect
 
 SMALL, GPT2, LARGER = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M"

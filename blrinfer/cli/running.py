@@ -26,7 +26,8 @@ def generate(
     import torch
 
     from blrinfer.models import generation
-    from blrinfer.models.checkpoint import load_to_run, load_tokenizer, pick_device
+    from blrinfer.models.checkpoint import load_to_run, load_tokenizer
+    from blrinfer.models.devices import pick_device
 
     where, tokenizer = pick_device(device), load_tokenizer(model)
     tokens = generation.prompt_tokens(tokenizer, prompt, chat)

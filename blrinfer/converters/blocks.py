@@ -9,9 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from blrinfer.errors import BlrinferError
+from blrinfer.models.devices import has_bfloat16, running_dtype
 from blrinfer.models.walk import find_blocks
 
 Hook = Callable[[str, Tensor, Tensor], None]  # called with a layer's name, its input and its output
+
+_WIDE = 256  # a narrower model gains nothing from bfloat16 on a CPU
 
 
 class Stop(Exception):
@@ -31,8 +34,8 @@ def copy_module(module: Any, device: torch.device, dtype: torch.dtype | None = N
 
 
 def working_copy(model: Any, device: torch.device) -> Any:
-    """Most processors multiply float32 several times faster than 16-bit floats."""
-    return copy_module(model, device, torch.float32 if device.type == "cpu" else None).eval()
+    dtype = running_dtype(model.dtype, device)
+    return copy_module(model, device, None if dtype == model.dtype else dtype).eval()
 
 
 @contextmanager
@@ -62,8 +65,10 @@ class Runner:
         self.model, self.device = model.eval().requires_grad_(False), model.device
         self.prefix, self.blocks = find_blocks(model)
         self.hidden_size: int = model.config.get_text_config().hidden_size
-        self.batch_size = max(1, (2048 if self.device.type == "cpu" else 4096) // length)
-        self._half = self.device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        # A GPU needs some millions of values in each operation to outlast the host's time to launch it.
+        tokens = 2048 if self.device.type == "cpu" else min(2**14, max(2**12, 2**24 // self.hidden_size))
+        self.batch_size = max(1, tokens // length)
+        self._half = has_bfloat16(self.device) and (self.device.type == "cuda" or self.hidden_size >= _WIDE)
         self.scratch_dtype = torch.bfloat16 if self._half else torch.float32
         self._length = length
         self._arguments: dict[int, list[tuple[tuple[Any, ...], dict[str, Any]]]] = {}

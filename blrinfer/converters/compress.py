@@ -28,10 +28,10 @@ from blrinfer.models.checkpoint import (
     load,
     load_config,
     load_tokenizer,
-    pick_device,
     quantization_method,
     save_tokenizer_too,
 )
+from blrinfer.models.devices import pick_device
 from blrinfer.models.plugin import BlrinferConfig
 from blrinfer.models.records import FORMAT_VERSION, METHOD, layer_records
 from blrinfer.models.summary import summarize, tensor_bytes

@@ -17,7 +17,6 @@ class Streams(NamedTuple):
     dense_input: Tensor
     dense_output: Tensor
     input: Tensor  # what the compressed blocks before this one give
-    scales: Tensor  # [windows, length, 1]: how much each token counts
 
 
 def _observe(
@@ -52,13 +51,13 @@ def drift_moments(
     """
     dense, block = blocks
     sums: dict[str, Tensor] = {}
-    for dense_input, dense_output, hidden, scale in runner.batches(*streams):
+    for dense_input, dense_output, hidden in runner.batches(*streams):
         x, outputs = _observe(runner, index, block, hidden, names, residual)
         wanted = {names[0]: dense_output} if residual else _observe(runner, index, dense, dense_input, names, False)[1]
-        x = x * scale
+        x = x.to(runner.scratch_dtype)
         accumulate(sums, "", moment(x, x, runner.scratch_dtype))
         for name in names:
-            accumulate(sums, name, moment((wanted[name] - outputs[name]) * scale, x, runner.scratch_dtype))
+            accumulate(sums, name, moment(wanted[name] - outputs[name], x, runner.scratch_dtype))
     means = {name: total / streams.input.shape[:2].numel() for name, total in sums.items()}
     return means.pop(""), means
 

@@ -11,7 +11,7 @@ from blrinfer.converters.budget import Budget
 from blrinfer.converters.drift import Streams, corrected, drift_moments
 from blrinfer.converters.refine import refine
 from blrinfer.converters.settings import Settings
-from blrinfer.converters.statistics import backward_pass, moment, token_scales
+from blrinfer.converters.statistics import backward_pass, moment
 from blrinfer.converters.storing import packed
 from blrinfer.converters.survey import BlockSurvey, start_fit
 from blrinfer.converters.tiles import LayerFit, fit_together, whole_if_better
@@ -19,6 +19,8 @@ from blrinfer.converters.whitening import Root, damped
 from blrinfer.errors import BlrinferError
 from blrinfer.models.layer import TLRLinear
 from blrinfer.models.walk import NEURON_ORDER, bias_of, set_dense, weight_of
+
+_TOKENS_TO_REFINE = 16  # for each hidden channel; with fewer, descent mostly learns the calibration text
 
 
 @dataclass
@@ -75,11 +77,10 @@ class Fitter:
         for reordering in survey.reorderings:
             reordering.apply(dense)
         block = copy_module(dense, runner.device, keep=(runner.model.config,))
-        scales = token_scales(gradient, method.token_weighting if method.two_sided else 0)
         statistics, dense_output, _ = backward_pass(
-            runner, index, dense, wiring, dense_input, gradient, None if method.correct_drift else scales
+            runner, index, dense, wiring, dense_input, gradient, with_inputs=not method.correct_drift
         )
-        streams = Streams(dense_input, dense_output, hidden, scales)
+        streams = Streams(dense_input, dense_output, hidden)
 
         fits: dict[str, LayerFit] = {}
         for names in wiring.groups:
@@ -99,7 +100,7 @@ class Fitter:
                 layer = block.get_submodule(name)
                 set_dense(layer, fits[name].weight, bias_of(layer))
 
-        if method.refine_epochs and fits:
+        if method.refine_epochs and fits and hidden.shape[:2].numel() >= _TOKENS_TO_REFINE * runner.hidden_size:
             metric = moment(gradient, gradient, runner.scratch_dtype) / gradient.shape[:2].numel()
             if not method.two_sided:
                 metric = torch.eye(len(metric), device=runner.device)

@@ -18,6 +18,7 @@ from blrinfer.converters.tiles import LayerFit
 from blrinfer.converters.trainable import TrainableTiles, optimizer_for, schedule
 from blrinfer.models.walk import as_stored
 
+_TOKENS_A_STEP = 4096
 _TOKENS_TO_CHECK = 8192
 
 
@@ -47,13 +48,13 @@ def refine(
     def loss(batch: Tensor) -> Tensor:
         error = runner.run(index, changed_block, streams.input[batch]) - streams.dense_output[batch]
         with runner.precision():
-            return ((error * streams.scales[batch]) @ metric).float().square().sum(-1).mean() / mean_error
+            return (error @ metric).float().square().sum(-1).mean() / mean_error
 
     windows, length = streams.input.shape[:2]
     generator = torch.Generator().manual_seed(seed + index)
     orders = [torch.randperm(windows, generator=generator).to(runner.device) for _ in range(method.refine_epochs)]
     # Few steps are worse than noisy ones, so a small calibration set goes in smaller batches.
-    size = max(1, min(runner.batch_size, windows // 16))
+    size = max(1, min(_TOKENS_A_STEP // length, runner.batch_size, windows // 16))
     batches = [batch for order in orders for batch in order.split(size)]
     checked = orders[0][: max(1, min(windows // 4, _TOKENS_TO_CHECK // length))].split(runner.batch_size)
 

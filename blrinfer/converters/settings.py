@@ -19,11 +19,9 @@ class Method:
     strips: int = 4  # at most; more than four pivoted strips would not fit the Hopper kernel
     sweeps: int = 4
     refine_epochs: int = 4
-    refine_rate: float = 0.03  # Adam's step, in units of the fit's RMS error
-    token_weighting: float = 0.0  # the power of a token's squared gradient by which its input counts
+    refine_rate: float = 0.1  # Adam's step, in units of the fit's RMS error
     input_damping: float = 0.01  # of the median diagonal
     gradient_damping: float = 0.1
-    more_strips: int = 1
 
 
 @dataclass(frozen=True)
@@ -57,8 +55,6 @@ class Settings:
         if self.structure == "lowrank":
             return Grid().over(height, width)
         strips = min(self.method.strips, int(max(height, width) / hidden_size + 0.5))
-        if strips > 1:
-            strips *= self.method.more_strips
         return Grid(max(1, strips), strips=True).over(height, width)
 
     def pivots(self, tiling: Tiling) -> bool:

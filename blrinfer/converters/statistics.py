@@ -1,6 +1,7 @@
 """A block's two-sided statistics: second moments of each layer's inputs and of the gradients at its outputs."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,17 +13,21 @@ from blrinfer.models.walk import dense_layers
 def moment(left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
     """`left.T @ right` over all tokens, from operands of the given type, summed in float32."""
     left, right = left.flatten(0, -2).to(dtype), right.flatten(0, -2).to(dtype)
-    return left.T @ right if dtype == torch.float32 else torch.mm(left.T, right, out_dtype=torch.float32)
+    if dtype == torch.float32:
+        return left.T @ right
+    if left.is_cuda:
+        return torch.mm(left.T, right, out_dtype=torch.float32)
+    # On a CPU this setting is the one way to a float32 sum. The operands are already rounded, so it loses nothing.
+    matmul: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    earlier, matmul.fp32_precision = matmul.fp32_precision, "bf16"
+    try:
+        return left.float().T @ right.float()
+    finally:
+        matmul.fp32_precision = earlier
 
 
 def accumulate(sums: dict[str, Tensor], name: str, term: Tensor) -> None:
     sums[name] = sums[name].add_(term) if name in sums else term
-
-
-def token_scales(gradient: Tensor, power: float) -> Tensor:
-    """By how much to scale each token's inputs, [windows, length, 1], from the block's output gradient."""
-    weights = gradient.float().square().sum(-1, keepdim=True).pow(power)
-    return (weights / weights.mean().clamp_min(1e-30)).sqrt()
 
 
 @dataclass(frozen=True)
@@ -74,17 +79,17 @@ def backward_pass(
     wiring: Wiring,
     hidden: Tensor,
     gradient: Tensor,
-    scales: Tensor | None,
+    with_inputs: bool,
 ) -> tuple[Statistics, Tensor, Tensor]:
     """Run a block forward from `hidden` and backward from `gradient`, the loss's at its output.
 
-    Gives its statistics, its output and the gradient at its input. H is gathered only if `scales` is given.
+    Gives its statistics, its output and the gradient at its input. H is gathered only `with_inputs`.
     """
     layers = {name: block.get_submodule(name) for name in wiring.names}
     statistics, dtype = Statistics(), runner.scratch_dtype
     outputs, input_gradients = [], []
     seen: dict[str, tuple[Tensor, Tensor]] = {}
-    for part, part_gradient, scale in runner.batches(hidden, gradient, hidden if scales is None else scales):
+    for part, part_gradient in runner.batches(hidden, gradient):
         part = part.detach().float().requires_grad_()
         with torch.enable_grad(), watching(layers, lambda name, x, y: seen.update({name: (x.detach(), y)})):
             output = runner.run(index, block, part)
@@ -92,15 +97,15 @@ def backward_pass(
         found = torch.autograd.grad(output, ends, part_gradient.float(), materialize_grads=True)
         for name, layer_gradient in zip(layers, found[1:], strict=True):
             accumulate(statistics.gradients, name, moment(layer_gradient, layer_gradient, dtype))
-        if scales is not None:
+        if with_inputs:
             for name, *_ in wiring.groups:
-                x = seen[name][0].reshape(*scale.shape[:2], -1) * scale
+                x = seen[name][0].to(dtype)
                 accumulate(statistics.inputs, name, moment(x, x, dtype))
         outputs.append(output.detach())
         input_gradients.append(found[0].to(dtype))
     for total in (*statistics.inputs.values(), *statistics.gradients.values()):
         total /= hidden.shape[:2].numel()
-    if scales is not None:
+    if with_inputs:
         statistics.inputs = {name: statistics.inputs[group[0]] for group in wiring.groups for name in group}
     return statistics, torch.cat(outputs), torch.cat(input_gradients)
 

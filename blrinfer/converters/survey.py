@@ -12,7 +12,7 @@ from blrinfer.converters.allocate import Options
 from blrinfer.converters.blocks import Runner
 from blrinfer.converters.neurons import Reordering, sort_neurons
 from blrinfer.converters.settings import Settings
-from blrinfer.converters.statistics import Wiring, backward_pass, loss_gradient, token_scales, trace
+from blrinfer.converters.statistics import Wiring, backward_pass, loss_gradient, trace
 from blrinfer.converters.tiles import LayerFit
 from blrinfer.converters.whitening import damped
 from blrinfer.errors import BlrinferError
@@ -78,8 +78,7 @@ def survey(runner: Runner, tokens: Tensor, settings: Settings, scratch: Scratch,
         block, hidden = runner.block(index), scratch[index]
         scratch[index] = gradient
         wiring = trace(runner, index, block, hidden[:1].float())
-        scales = token_scales(gradient, settings.method.token_weighting if settings.method.two_sided else 0)
-        statistics, _, gradient = backward_pass(runner, index, block, wiring, hidden, gradient, scales)
+        statistics, _, gradient = backward_pass(runner, index, block, wiring, hidden, gradient, with_inputs=True)
         sorts = _sorts_neurons(settings, block, wiring, runner.hidden_size)
         reorderings = sort_neurons(runner, index, block, wiring, statistics, hidden) if sorts else []
         options = {}

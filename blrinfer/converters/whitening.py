@@ -11,7 +11,7 @@ from blrinfer.errors import BlrinferError
 from blrinfer.formats.packing import Factors
 
 # Up to this size a host decomposes a matrix faster than a GPU, which spends its time on launches.
-_HOST_SIZE = 640
+_HOST_SIZE = 768
 
 
 def damped(moment: Tensor, share: float) -> Tensor:

@@ -9,7 +9,8 @@ from transformers import AutoModelForCausalLM
 from blrinfer.errors import BlrinferError
 from blrinfer.eval.speed import DECODE_PROMPT, DECODE_STEPS, compare
 from blrinfer.kernels.dispatch import requested_backend
-from blrinfer.models.checkpoint import load_config, load_to_run, pick_device
+from blrinfer.models.checkpoint import load_config, load_to_run
+from blrinfer.models.devices import pick_device
 from blrinfer.models.summary import tensor_bytes
 from blrinfer.models.walk import context_length
 

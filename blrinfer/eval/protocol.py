@@ -5,7 +5,8 @@ from typing import Any
 from blrinfer.errors import BlrinferError
 from blrinfer.eval.quality import evaluate
 from blrinfer.eval.text import WIKITEXT, read_text, source_name, window_length, windows_of
-from blrinfer.models.checkpoint import load_config, load_to_run, load_tokenizer, pick_device
+from blrinfer.models.checkpoint import load_config, load_to_run, load_tokenizer
+from blrinfer.models.devices import pick_device
 
 
 def measure(

@@ -15,19 +15,10 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from blrinfer.errors import BlrinferError
+from blrinfer.models.devices import running_dtype
 from blrinfer.models.records import METHOD
 
 Source = str | os.PathLike[str]
-
-
-def pick_device(name: str | torch.device | None) -> torch.device:
-    """The named device, or a GPU if there is one."""
-    try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-        return torch.empty(1, device=device).device
-    except (RuntimeError, AssertionError) as error:
-        reason = str(error).splitlines()[0]
-        raise BlrinferError(f"the device {str(name)!r} cannot be used ({reason}); try cpu") from None
 
 
 @contextmanager
@@ -63,8 +54,7 @@ def load(model: Source, **kwargs: Any) -> PreTrainedModel:
 
 
 def load_to_run(source: Source, device: torch.device) -> Any:
-    """In the stored type, but on a CPU in float32, which most processors multiply several times faster."""
-    return load(source, device_map=device, dtype=torch.float32 if device.type == "cpu" else "auto")
+    return load(source, device_map=device, dtype=running_dtype(load_config(source).dtype, device) or "auto")
 
 
 def load_tokenizer(source: Source) -> Any:

@@ -97,9 +97,7 @@ def test_neurons_are_sorted_only_where_that_changes_nothing(position_matters):
     runner = Runner(model, 16)
     block, hidden = runner.block(0), runner.embed(torch.randint(96, (4, 16)))
     wiring = trace(runner, 0, block, hidden)
-    statistics, before, _ = backward_pass(
-        runner, 0, block, wiring, hidden, torch.randn_like(hidden), torch.ones(4, 16, 1)
-    )
+    statistics, before, _ = backward_pass(runner, 0, block, wiring, hidden, torch.randn_like(hidden), True)
     done = sort_neurons(runner, 0, block, wiring, statistics, hidden)
     assert [reordering.consumer for reordering in done] == ([] if position_matters else ["mlp.down_proj"])
     torch.testing.assert_close(runner.run(0, block, hidden), before)

@@ -115,7 +115,7 @@ def test_missing_tensor(suffix, copied):
 def test_truncated_file(copied):
     file = copied / "model.safetensors"
     file.write_bytes(file.read_bytes()[:-10])
-    with pytest.raises(blrinfer.BlrinferError, match="model.safetensors is missing, truncated or damaged"):
+    with pytest.raises(blrinfer.BlrinferError, match=r"model\.safetensors is missing, truncated or damaged"):
         blrinfer.load(copied)
 
 
