@@ -6,7 +6,6 @@ python eval/study.py --valid wikitext2-valid.txt --test wikitext2-test.txt
 import argparse
 import json
 import multiprocessing
-import os
 import re
 import tempfile
 import time
@@ -30,7 +29,7 @@ from blrinfer.models.devices import pick_device
 from blrinfer.models.summary import inspect
 
 SMALL, GPT2, LARGER = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M"
-KEEPS = (0.5, 0.65, 0.8)
+KEEPS = (0.8, 0.5, 0.65)
 METHODS = {
     "default": Settings(),
     "default, self-sampled": Settings(),
@@ -55,7 +54,7 @@ class Run(NamedTuple):
 
 RUNS = [
     *(Run(LARGER, "default", keep) for keep in (0.5, 0.8)),
-    *(Run(model, method, keep) for method in METHODS for model in (SMALL, GPT2) for keep in KEEPS),
+    *(Run(model, method, keep) for keep in KEEPS for method in METHODS for model in (SMALL, GPT2)),
     *(Run(model, "dense", 1.0) for model in (SMALL, GPT2, LARGER)),
 ]
 
@@ -69,7 +68,7 @@ def scored(run: Run, source: str | Path, test: str, **more: Any) -> dict[str, An
 
 def work(args: argparse.Namespace, run: Run) -> list[dict[str, Any]]:
     """Every figure is of a checkpoint that has been saved and loaded again."""
-    torch.set_num_threads(max(1, (os.cpu_count() or 1) // args.workers))
+    torch.cuda.empty_cache()
     if run.method == "dense":
         return [scored(run, run.model, args.test)]
     calibration = "self" if run.method.endswith("self-sampled") else args.valid
@@ -79,6 +78,7 @@ def work(args: argparse.Namespace, run: Run) -> list[dict[str, Any]]:
     tokenizer.save_pretrained(folder)
     rows = [scored(run, folder, args.test)]
     if run.method == "default" and (run.model, run.keep) in RECOVERED:
+        torch.cuda.empty_cache()
         run, start = run._replace(method="default, then recover"), time.monotonic()
         recover(folder, args.checkpoints / run.name, None, Recovery(args.valid), None, overwrite=True)
         seconds = round(time.monotonic() - start)
@@ -91,7 +91,7 @@ def main() -> None:
     parser.add_argument("--valid", required=True, help="the calibration text")
     parser.add_argument("--test", required=True, help="the text to measure on")
     parser.add_argument("--only", default="", help="a pattern for the names of the runs, such as gpt2-default-0.5")
-    parser.add_argument("--workers", type=int, default=1, help="runs that share the GPU")
+    parser.add_argument("--workers", type=int, default=1, help="runs that share the GPU; set OMP_NUM_THREADS too")
     parser.add_argument("--checkpoints", type=Path, help="a folder to keep the checkpoints in")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "study.json")
     args = parser.parse_args()

@@ -19,7 +19,7 @@ from blrinfer.kernels import reference, tuning
 from blrinfer.kernels.dispatch import Plan, StageKernel, card_of
 from blrinfer.kernels.hopper import HopperStage
 from blrinfer.kernels.portable import PortableStage
-from blrinfer.kernels.tables import Placed
+from blrinfer.kernels.tables import JOB_WIDTHS, Placed
 from blrinfer.kernels.tuning import HopperConfig, PortableConfig
 
 Config = PortableConfig | HopperConfig
@@ -28,33 +28,15 @@ SHAPES = (*LLAMA_3_8B, (1024, 4096))
 
 # Each candidate with the least and the most tokens at which it is worth timing.
 CANDIDATES: list[tuple[Config, int, int]] = [
-    *(
-        (PortableConfig(16, n, k, 4, stages, 4, prefetch), 1, 16)
-        for n, k, stages in ((16, 512, 4), (16, 256, 5), (32, 256, 4), (32, 512, 3), (64, 128, 4), (64, 256, 3))
-        for prefetch in (0, 1024)
-    ),
-    (PortableConfig(16, 16, 512, 4, 4, 4, 4096), 1, 16),
-    (PortableConfig(16, 32, 256, 4, 4, 4, 4096), 1, 16),
-    (PortableConfig(16, 64, 128, 4, 5, 1, 512), 1, 16),
-    (PortableConfig(16, 128, 64, 4, 5, 1, 256), 1, 16),
-    (PortableConfig(32, 16, 256, 4, 4, 4, 1024), 17, 128),
-    (PortableConfig(32, 32, 256, 4, 4, 4, 1024), 17, 128),
-    (PortableConfig(32, 64, 128, 4, 4, 1, 512), 17, 128),
-    (PortableConfig(64, 16, 256, 4, 5, 1, 1024), 17, 256),
-    (PortableConfig(64, 32, 128, 4, 4, 1, 1024), 17, 512),
-    (PortableConfig(64, 32, 256, 4, 4, 1, 1024), 17, 512),
-    (PortableConfig(64, 64, 128, 4, 3, 1, 512), 17, 1024),
-    (PortableConfig(64, 64, 128, 4, 5, 1, 512), 17, 1024),
-    (PortableConfig(64, 64, 64, 4, 5, 1, 512), 17, 1024),
-    (PortableConfig(64, 128, 64, 4, 4, 1, 256), 17, 1024),
-    (PortableConfig(128, 128, 64, 4, 3), 256, 4096),
+    *((PortableConfig(16, 16, k, 4, stages, 4), 1, 16) for k, stages in ((512, 4), (256, 5))),
+    *((PortableConfig(16, 32, 256, 4, 4, 4, prefetch), 1, 16) for prefetch in (0, 1024)),
+    *((PortableConfig(16, n, 8192 // n, 4, 5, 1, 32768 // n), 1, 16) for n in (64, 128)),
+    *((PortableConfig(64, 32, k, 4, 4, 1, 1024), 17, 256) for k in (128, 256)),
+    *((PortableConfig(64, 64, k, 4, 5, 1, 512), 17, 256) for k in (64, 128)),
     (PortableConfig(128, 128, 64, 8, 3), 256, 4096),
+    (PortableConfig(128, 128, 64, 4, 3), 1024, 4096),
     (PortableConfig(128, 256, 32, 8, 4), 1024, 4096),
-    (HopperConfig(1, 8), 64, 1024),
-    (HopperConfig(2, 6), 64, 4096),
-    (HopperConfig(4, 4, 16), 128, 2**20),
-    (HopperConfig(4, 4, 8), 2048, 2**20),
-    (HopperConfig(4, 4, 32), 4096, 2**20),
+    *((HopperConfig(width), 64, 2**20 if width > 1 else 1024) for width in JOB_WIDTHS),
 ]
 
 

@@ -69,7 +69,7 @@ def recover(
     output: Annotated[Path, Option("--output", "-o", help="The folder for the recovered model.")],
     teacher: Annotated[str | None, Option(help="Default: the model that DIR was made from.")] = None,
     text: Annotated[str, Option(help="self (sampled from the teacher), a file or a data set.")] = "self",
-    steps: Annotated[int | None, Option(help="Default: 500 on a GPU, 100 on a CPU.")] = None,
+    steps: Annotated[int | None, Option(help="Default: 1000 on a GPU, 100 on a CPU.")] = None,
     samples: Annotated[
         int | None, Option(help="Windows for the teacher to sample. Default: enough for two passes.")
     ] = None,

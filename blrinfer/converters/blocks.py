@@ -66,7 +66,7 @@ class Runner:
         self.prefix, self.blocks = find_blocks(model)
         self.hidden_size: int = model.config.get_text_config().hidden_size
         # A GPU needs some millions of values in each operation to outlast the host's time to launch it.
-        tokens = 2048 if self.device.type == "cpu" else min(2**14, max(2**12, 2**24 // self.hidden_size))
+        tokens = 2048 if self.device.type == "cpu" else min(2**13, max(2**12, 2**23 // self.hidden_size))
         self.batch_size = max(1, tokens // length)
         self._half = has_bfloat16(self.device) and (self.device.type == "cuda" or self.hidden_size >= _WIDE)
         self.scratch_dtype = torch.bfloat16 if self._half else torch.float32

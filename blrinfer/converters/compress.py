@@ -159,6 +159,7 @@ def convert(
     dense = working_copy(model, device)
     windows = windows or gather(dense, tokenizer, settings, progress)
     runner = Runner(dense, windows.held_out.shape[1])
+    settings = settings.for_tokens(windows.calibration.numel(), runner.hidden_size)
 
     result = copy_module(model, model.device)
     blocks, reordered = find_blocks(result)[1], {}

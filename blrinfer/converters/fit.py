@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from blrinfer.converters.blocks import Runner, copy_module
 from blrinfer.converters.budget import Budget
 from blrinfer.converters.drift import Streams, corrected, drift_moments
-from blrinfer.converters.refine import refine
+from blrinfer.converters.refine import epochs_for, refine
 from blrinfer.converters.settings import Settings
 from blrinfer.converters.statistics import backward_pass, moment
 from blrinfer.converters.storing import packed
@@ -19,8 +19,6 @@ from blrinfer.converters.whitening import Root, damped
 from blrinfer.errors import BlrinferError
 from blrinfer.models.layer import TLRLinear
 from blrinfer.models.walk import NEURON_ORDER, bias_of, set_dense, weight_of
-
-_TOKENS_TO_REFINE = 16  # for each hidden channel; with fewer, descent mostly learns the calibration text
 
 
 @dataclass
@@ -100,7 +98,7 @@ class Fitter:
                 layer = block.get_submodule(name)
                 set_dense(layer, fits[name].weight, bias_of(layer))
 
-        if method.refine_epochs and fits and hidden.shape[:2].numel() >= _TOKENS_TO_REFINE * runner.hidden_size:
+        if fits and epochs_for(method, hidden):
             metric = moment(gradient, gradient, runner.scratch_dtype) / gradient.shape[:2].numel()
             if not method.two_sided:
                 metric = torch.eye(len(metric), device=runner.device)

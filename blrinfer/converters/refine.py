@@ -22,6 +22,12 @@ _TOKENS_A_STEP = 4096
 _TOKENS_TO_CHECK = 8192
 
 
+def epochs_for(method: Method, hidden: Tensor) -> int:
+    """One for every 8 tokens a hidden channel. On less text, more descent mostly learns that text by heart."""
+    earned = hidden.shape[:2].numel() // (8 * hidden.shape[2])
+    return min(method.refine_epochs, earned) if earned >= 2 else 0
+
+
 def refine(
     runner: Runner,
     index: int,
@@ -51,8 +57,9 @@ def refine(
             return (error @ metric).float().square().sum(-1).mean() / mean_error
 
     windows, length = streams.input.shape[:2]
+    epochs = epochs_for(method, streams.input)
     generator = torch.Generator().manual_seed(seed + index)
-    orders = [torch.randperm(windows, generator=generator).to(runner.device) for _ in range(method.refine_epochs)]
+    orders = [torch.randperm(windows, generator=generator).to(runner.device) for _ in range(epochs)]
     # Few steps are worse than noisy ones, so a small calibration set goes in smaller batches.
     size = max(1, min(_TOKENS_A_STEP // length, runner.batch_size, windows // 16))
     batches = [batch for order in orders for batch in order.split(size)]

@@ -1,6 +1,6 @@
 """What the user asks of the converter, and the fixed choices of its method."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from blrinfer.errors import BlrinferError
 from blrinfer.formats.grid import Grid, Tiling
@@ -18,9 +18,9 @@ class Method:
     correct_drift: bool = True
     strips: int = 4  # at most; more than four pivoted strips would not fit the Hopper kernel
     sweeps: int = 4
-    refine_epochs: int = 4
-    refine_rate: float = 0.1  # Adam's step, in units of the fit's RMS error
-    input_damping: float = 0.01  # of the median diagonal
+    refine_epochs: int = 8  # at most
+    refine_rate: float = 0.045  # Adam's step, in units of the fit's RMS error
+    input_damping: float = 0.01  # of the median diagonal, at the least
     gradient_damping: float = 0.1
 
 
@@ -49,16 +49,21 @@ class Settings:
             raise BlrinferError(f"the seed must be from 0 to 2**63 - 1, and {self.seed} was given")
 
     def tiling(self, height: int, width: int, hidden_size: int) -> Tiling:
-        """By default only sides longer than the hidden size are cut, into strips that are about square."""
+        """By default the longer side is cut into strips no shorter than the hidden size. Finer ones fit worse."""
         if self.grid is not None:
             return self.grid.over(height, width)
         if self.structure == "lowrank":
             return Grid().over(height, width)
-        strips = min(self.method.strips, int(max(height, width) / hidden_size + 0.5))
+        strips = min(self.method.strips, max(height, width) // hidden_size)
         return Grid(max(1, strips), strips=True).over(height, width)
 
     def pivots(self, tiling: Tiling) -> bool:
         return self.structure == "auto" and 1 in (len(tiling.heights), len(tiling.widths))
+
+    def for_tokens(self, tokens: int, hidden_size: int) -> "Settings":
+        """With few tokens a channel, the small eigenvalues of H are chance, and need more damping."""
+        damping = max(self.method.input_damping, min(1.0, 8 * hidden_size / max(1, tokens)))
+        return replace(self, method=replace(self.method, input_damping=damping))
 
     @property
     def chooses_grid(self) -> bool:

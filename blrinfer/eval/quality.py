@@ -25,6 +25,18 @@ def _exp(loss: float) -> float:
     return math.exp(loss)
 
 
+def _figures(labels: Tensor, logits: Tensor, baseline: Tensor | None = None) -> dict[str, Tensor]:
+    """labels: [tokens, 1]; logits and baseline: [tokens, vocabulary]."""
+    ours = logits.float().log_softmax(-1)
+    figures = {"loss": -ours.gather(1, labels)[:, 0]}
+    if baseline is not None:
+        theirs = baseline.to(ours.device).float().log_softmax(-1)
+        figures["baseline_loss"] = -theirs.gather(1, labels)[:, 0]
+        figures["kl"] = torch.where(theirs.isneginf(), 0, theirs.exp() * (theirs - ours)).sum(-1)
+        figures["agreement"] = (ours.argmax(-1) == theirs.argmax(-1)).float()
+    return figures
+
+
 @dataclass
 class Scores:
     """Per-token figures, gathered a batch of windows at a time."""
@@ -35,17 +47,14 @@ class Scores:
         """tokens: [windows, length]; logits and baseline: [windows, length, vocabulary]."""
         if baseline is not None and baseline.shape != logits.shape:
             raise BlrinferError("the baseline has another vocabulary than the model, so they cannot be compared")
+        # On a CPU, temporaries that stay in its cache are several times faster.
+        rows = 16 if logits.device.type == "cpu" else 1024
         for window, labels in enumerate(tokens[:, 1:, None].to(logits.device)):
-            ours = logits[window, :-1].float().log_softmax(-1)
-            figures = {"loss": -ours.gather(1, labels)[:, 0]}
-            if baseline is not None:
-                theirs = baseline[window, :-1].to(ours.device).float().log_softmax(-1)
-                figures["baseline_loss"] = -theirs.gather(1, labels)[:, 0]
-                figures["kl"] = torch.where(theirs.isneginf(), 0, theirs.exp() * (theirs - ours)).sum(-1)
-                figures["agreement"] = (ours.argmax(-1) == theirs.argmax(-1)).float()
-            for name, values in figures.items():
+            sides = [side[window, :-1].split(rows) for side in (logits, baseline) if side is not None]
+            parts = [_figures(*part) for part in zip(labels.split(rows), *sides, strict=True)]
+            for name in parts[0]:
                 done = self.rows.setdefault(name, [])
-                done.append(values.cpu().double())
+                done.append(torch.cat([part[name] for part in parts]).cpu().double())
                 if not done[-1].isfinite().all():
                     raise BlrinferError(f"the {name.replace('_', ' ')} is not finite in window {len(done)}")
 

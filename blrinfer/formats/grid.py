@@ -50,7 +50,7 @@ def spare_rank(rank: int, alignment: int) -> int:
     basis change is a near-singular square matrix; each spare component makes it better conditioned, and
     rounding errors grow only by about sqrt(rank / spare).
     """
-    return min(rank, max(1, round(rank / 32 / alignment)) * alignment)
+    return min(rank, max(1, round(rank / 64 / alignment)) * alignment)
 
 
 def tile_values(height: int, width: int, rank: int, pivots: int) -> int:

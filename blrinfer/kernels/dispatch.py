@@ -93,7 +93,7 @@ def _step(placed: Placed, tokens: int, backend: str, device: torch.device, dtype
         raise BlrinferError(f"BLRINFER_BACKEND={backend} cannot run: {obstacle}")
     if backend == "cublas":
         return Step("cublas", GroupedStage(placed, dtype))
-    plain = backend == "auto" and stage.is_plain and tokens > tuning.DECODE_TOKENS
+    plain = backend == "auto" and tuning.prefers_cublas(stage, tokens)
     if backend == "torch" or obstacle or plain or card is None or not stage.products:
         return Step("torch", lambda source, factor, bias, out, _: reference.run(stage, source, factor, bias, out))
     return _triton_step(placed, tokens, card, backend == "triton-portable", (device, dtype, bias))

@@ -1,13 +1,14 @@
 """A stage as one persistent, warp-specialized kernel for Hopper, in Triton's Gluon dialect.
 
-Three groups of warps walk the same list of jobs and share a ring of shared-memory slots:
+Groups of warps walk the same list of jobs and share a ring of shared-memory slots:
 
 - the loader fills one slot for each step of a job's depth, by TMA;
-- eight warps multiply, then write the result into one more slot of the ring;
+- two multipliers take 64 tokens each, then write their results into one more slot of the ring;
 - the storer sends that slot out by TMA and frees it.
 
 So the next job's operands arrive, and the last job's result leaves, while the tensor cores work. That is
-what a stage needs and a dense GEMM does not: its depth is a rank, often only 8 to 16 steps.
+what a stage needs and a dense GEMM does not: its depth is a rank, often only 8 to 16 steps. Meanwhile a
+copier writes the columns that need no arithmetic: those of identity blocks and of empty tile rows.
 """
 
 import copy
@@ -23,9 +24,10 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from blrinfer.kernels.launch import Launcher
 from blrinfer.kernels.tables import CHUNK, MAX_MATRICES, Placed
-from blrinfer.kernels.tuning import HOPPER_BLOCK_M, HopperConfig
+from blrinfer.kernels.tuning import HOPPER_BLOCK_M, HopperConfig, row_group
 
 _M = gl.constexpr(HOPPER_BLOCK_M)
+_HALF = gl.constexpr(HOPPER_BLOCK_M // 2)
 _CHUNK = gl.constexpr(CHUNK)
 _SOURCE_BYTES = gl.constexpr(HOPPER_BLOCK_M * CHUNK * 2)
 _PANEL_BYTES = gl.constexpr(CHUNK * CHUNK * 2)
@@ -74,25 +76,37 @@ def _field(job: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _view(
-    panels: gl.shared_memory_descriptor, ROWS: gl.constexpr, COLUMNS: gl.constexpr
-) -> gl.shared_memory_descriptor:
-    """The panel buffers as blocks [ROWS, COLUMNS]. A swizzled block is its chunks, one after another."""
-    blocks: gl.constexpr = panels.shape[0] * _CHUNK * _CHUNK // (ROWS * COLUMNS)
-    return _reinterpret(panels, panels.dtype, [blocks, ROWS, COLUMNS], panels.layout)
+def _slot(last: gl.tensor, position: gl.tensor, SLOTS: gl.constexpr, MODE: gl.constexpr) -> gl.tensor:
+    """The slot of a job's step, or after the steps of its result. `last` holds the result before it.
+
+    That slot sits out one lap. All multiprocessors tend to store at once, and that outlasts a lap.
+    """
+    if MODE & 1:
+        position += (position >= SLOTS - 1).to(gl.int32)
+    return (last + 1 + position) % SLOTS
 
 
 @gluon.jit
-def _result_buffer(buffers: gl.tuple, slot: gl.tensor, INDEX: gl.constexpr) -> gl.shared_memory_descriptor:
+def _view(buffers: _Shared, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> _Shared:
+    """Buffers of one chunk each as blocks [ROWS, COLUMNS]. A swizzled block is its chunks, one after another."""
+    blocks: gl.constexpr = buffers.shape[0] * buffers.shape[1] * _CHUNK // (ROWS * COLUMNS)
+    return _reinterpret(buffers, buffers.dtype, [blocks, ROWS, COLUMNS], buffers.layout)
+
+
+@gluon.jit
+def _result_buffer(
+    buffers: gl.tuple, slot: gl.tensor, INDEX: gl.constexpr, ROWS: gl.constexpr = _M, PART: gl.constexpr = 0
+) -> _Shared:
     """Where one chunk of a result waits to be stored. A slot has room for three, the spare takes a fourth."""
     sources, panels, spare = buffers
+    parts: gl.constexpr = _M // ROWS
     if INDEX == 0:
-        buffer = sources.index(slot)
+        buffer = _view(sources, ROWS, _CHUNK).index(slot * parts + PART)
     elif INDEX == 3:
-        buffer = spare
+        buffer = _view(spare, ROWS, _CHUNK).index(PART)
     else:
         per_slot: gl.constexpr = panels.shape[0] // sources.shape[0] // 2
-        buffer = _view(panels, _M, _CHUNK).index(slot * per_slot + INDEX - 1)
+        buffer = _view(panels, ROWS, _CHUNK).index((slot * per_slot + INDEX - 1) * parts + PART)
     return buffer
 
 
@@ -103,26 +117,30 @@ def _load_steps(
     job: gl.tensor,
     token: gl.tensor,
     ring: gl.tuple,
-    used: gl.tensor,
+    last: gl.tensor,
+    phases: gl.tensor,
     INNER: gl.constexpr,
-    WIDTH: gl.constexpr,
-) -> None:
+    MODE: gl.constexpr,
+) -> gl.tensor:
     buffers, free, filled, _, _ = ring
     sources, panels, _ = buffers
-    slots: gl.constexpr = sources.shape[0]
-    depth, row, column = _field(job, 3), _field(job, 6), _field(job, 7)
+    most: gl.constexpr = panels.shape[0] // sources.shape[0]
+    chunks, depth, row, column = _field(job, 1), _field(job, 3), _field(job, 6), _field(job, 7)
     for step in range(_field(job, 0)):
-        slot = (used + step) % slots
+        slot = _slot(last, step, sources.shape[0], MODE)
         arrival = filled.index(slot)
-        mbarrier.wait(free.index(slot), ((used + step) // slots + 1) % 2)
-        mbarrier.expect(arrival, _SOURCE_BYTES + WIDTH * _PANEL_BYTES)
+        phases ^= 1 << slot
+        mbarrier.wait(free.index(slot), phases >> slot & 1)
+        for chunk in gl.static_range(most):
+            mbarrier.expect(arrival, _SOURCE_BYTES + (chunk + 1) * _PANEL_BYTES, pred=chunks == chunk + 1)
         _tma_load(source, [token, depth + step * _CHUNK], arrival, sources.index(slot))
-        for chunk in gl.static_range(WIDTH):
-            buffer = panels.index(slot * (panels.shape[0] // slots) + chunk)
+        for chunk in gl.static_range(most):
             if INNER:
-                _tma_load(matrix, [row + chunk * _CHUNK, step * _CHUNK], arrival, buffer)
+                corner = [row + chunk * _CHUNK, step * _CHUNK]
             else:
-                _tma_load(matrix, [row + step * _CHUNK, column + chunk * _CHUNK], arrival, buffer)
+                corner = [row + step * _CHUNK, column + chunk * _CHUNK]
+            _tma_load(matrix, corner, arrival, panels.index(slot * most + chunk), pred=chunks > chunk)
+    return phases
 
 
 @gluon.jit
@@ -133,152 +151,218 @@ def _loader(
     ring: gl.tuple,
     INNER: gl.constexpr,
     CHUNKS: gl.constexpr,
+    MODE: gl.constexpr,
 ) -> None:
     buffers, free, filled, _, stored = ring
-    slots: gl.constexpr = free.shape[0]
-    # Every access to the source and the target comes after a load, so one wait orders them all.
+    # Every access to the source and the target, but the copier's, comes after a load. So one wait orders them.
     _instruction("griddepcontrol.wait; // $0")
     _instruction("griddepcontrol.launch_dependents; // $0")
-    used = 0
+    last, phases = gl.to_tensor(0), gl.to_tensor(0)  # one bit for each slot, which flips when it is used
     for turn in range(_turns(schedule)):
         job, token = _job(schedule, turn)
-        chunks, carry, carry_from, which = _field(job, 1), _field(job, 2), _field(job, 4), _field(job, 5)
+        carry, carry_from, which = _field(job, 2), _field(job, 4), _field(job, 5)
         for index in gl.static_range(len(matrices)):
             if which == index:
-                if (carry > 0) | (2 * chunks > CHUNKS):
-                    _load_steps(source, matrices[index], job, token, ring, used, INNER, CHUNKS)
-                else:
-                    _load_steps(source, matrices[index], job, token, ring, used, INNER, (CHUNKS + 1) // 2)
-        used += _field(job, 0)
+                phases = _load_steps(source, matrices[index], job, token, ring, last, phases, INNER, MODE)
 
         # The result's slot. Carried columns are loaded into it, and the product is added to them there.
-        slot = used % slots
-        mbarrier.wait(free.index(slot), (used // slots + 1) % 2)
-        mbarrier.wait(stored, (turn + 1) % 2)
-        if carry > 0:
-            mbarrier.expect(filled.index(slot), CHUNKS * _SOURCE_BYTES)
+        last = _slot(last, _field(job, 0), free.shape[0], MODE)
+        arrival = filled.index(last)
+        phases ^= 1 << last
+        mbarrier.wait(free.index(last), phases >> last & 1)
+        mbarrier.wait(stored, turn % 2)
+        mbarrier.arrive(arrival, pred=carry == 0)
+        if INNER:
+            for chunk in gl.static_range(CHUNKS):
+                mbarrier.expect(arrival, (chunk + 1) * _SOURCE_BYTES, pred=carry == chunk + 1)
             for chunk in gl.static_range(CHUNKS):
                 corner = [token, carry_from + chunk * _CHUNK]
-                _tma_load(source, corner, filled.index(slot), _result_buffer(buffers, slot, chunk))
-        else:
-            mbarrier.arrive(filled.index(slot))
-        used += 1
+                _tma_load(source, corner, arrival, _result_buffer(buffers, last, chunk), pred=carry > chunk)
 
 
 @gluon.jit
 def _write_chunks(
-    total: gl.tensor,
-    job: gl.tensor,
-    carry: gl.tensor,
-    bias: gl.tensor,
-    buffers: gl.tuple,
-    slot: gl.tensor,
-    FIRST: gl.constexpr,
+    total: gl.tensor, extras: gl.tuple, buffers: gl.tuple, slot: gl.tensor, FIRST: gl.constexpr, PART: gl.constexpr
 ) -> None:
     """Halve the accumulator until it is one chunk wide, which moves no data, and write the chunks."""
     half: gl.constexpr = total.shape[1] // 2
     if total.shape[1] > _CHUNK:
-        left, right = total.reshape(_M, 2, half).permute(0, 2, 1).split()
-        _write_chunks(left, job, carry, bias, buffers, slot, FIRST)
-        _write_chunks(right, job, carry, bias, buffers, slot, FIRST + half // _CHUNK)
+        left, right = total.reshape(_HALF, 2, half).permute(0, 2, 1).split()
+        _write_chunks(left, extras, buffers, slot, FIRST, PART)
+        _write_chunks(right, extras, buffers, slot, FIRST + half // _CHUNK, PART)
     else:
-        layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, _CHUNK, 16])
+        layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _CHUNK, 16])
         chunk = gl.convert_layout(total, layout, assert_trivial=True)
-        buffer = _result_buffer(buffers, slot, FIRST)
-        if bias is not None:
-            columns = _field(job, 8 + FIRST) // _CHUNK * _CHUNK + gl.arange(0, _CHUNK, gl.SliceLayout(0, layout))
-            chunk += gl.load(bias + columns).to(gl.float32)[None, :]
-        if carry is not None:
-            chunk += gl.where(carry > FIRST, buffer.load(layout).to(gl.float32), 0.0)
+        buffer = _result_buffer(buffers, slot, FIRST, _HALF, PART)
+        if extras[2] is not None:
+            columns = _field(extras[0], 8 + FIRST) // _CHUNK * _CHUNK + gl.arange(0, _CHUNK, gl.SliceLayout(0, layout))
+            chunk += gl.load(extras[2] + columns).to(gl.float32)[None, :]
+        if extras[1] is not None:
+            chunk += gl.where(extras[1] > FIRST, buffer.load(layout).to(gl.float32), 0.0)
         buffer.store(chunk.to(buffer.dtype))
 
 
 @gluon.jit
+def _accumulator(N: gl.constexpr) -> gl.tensor:
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, N, 16])
+    return hopper.warpgroup_mma_init(gl.zeros([_HALF, N], gl.float32, layout))
+
+
+@gluon.jit
+def _panel(panels: _Shared, chunk: gl.tensor, N: gl.constexpr, INNER: gl.constexpr) -> _Shared:
+    """[depth, N], from the given chunk of the panel buffers on."""
+    if INNER:
+        panel = _view(panels, N, _CHUNK).index(chunk // (N // _CHUNK)).permute((1, 0))
+    else:
+        panel = _view(panels, _CHUNK, N).index(chunk // (N // _CHUNK))
+    return panel
+
+
+@gluon.jit
 def _multiply_job(
-    job: gl.tensor,
     steps: gl.tensor,
-    carry: gl.tensor,
-    bias: gl.tensor,
+    extras: gl.tuple,
     ring: gl.tuple,
-    used: gl.tensor,
+    last: gl.tensor,
+    phases: gl.tensor,
     INNER: gl.constexpr,
-    N: gl.constexpr,
-) -> None:
+    PART: gl.constexpr,
+    WIDTH: gl.constexpr,
+    MODE: gl.constexpr,
+) -> gl.tensor:
     buffers, free, filled, written, _ = ring
     sources, panels, _ = buffers
     slots: gl.constexpr = sources.shape[0]
-    per_slot: gl.constexpr = panels.shape[0] * _CHUNK // (slots * N)
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [gl.num_warps(), 1], [16, N, 16])
-    result = gl.zeros([_M, N], gl.float32, layout)
-    if steps > 0:
-        total = hopper.warpgroup_mma_init(result)
-        for step in range(steps):
-            slot = (used + step) % slots
-            mbarrier.wait(filled.index(slot), (used + step) // slots % 2)
-            if INNER:
-                panel = _view(panels, N, _CHUNK).index(slot * per_slot).permute((1, 0))
-            else:
-                panel = _view(panels, _CHUNK, N).index(slot * per_slot)
-            total = hopper.warpgroup_mma(sources.index(slot), panel, total, is_async=True)
-            # Leave this step in flight. The one before is done, in both warp groups once they have met.
+    most: gl.constexpr = panels.shape[0] // slots
+    # A block's sides are powers of two, so three chunks are two and one.
+    N: gl.constexpr = (WIDTH - (WIDTH == 3)) * _CHUNK
+    total, third, slot = _accumulator(N), _accumulator(_CHUNK), last
+    for step in range(steps):
+        earlier, slot = slot, _slot(last, step, slots, MODE)
+        mbarrier.wait(filled.index(slot), phases >> slot & 1)
+        phases ^= 1 << slot
+        rows = _view(sources, _HALF, _CHUNK).index(2 * slot + PART)
+        total = hopper.warpgroup_mma(rows, _panel(panels, slot * most, N, INNER), total, is_async=True)
+        # Leave this step in flight. The one before is done, in all four warps once they have met.
+        if WIDTH == 3:
+            third = hopper.warpgroup_mma(rows, _panel(panels, slot * most + 2, _CHUNK, INNER), third, is_async=True)
+            pair = hopper.warpgroup_mma_wait(2, deps=(total, third))
+            total, third = hopper.warpgroup_mma_init(pair[0]), hopper.warpgroup_mma_init(pair[1])
+        else:
             total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(total,)))
-            _barrier()
-            mbarrier.arrive(free.index((used + step + slots - 1) % slots), pred=step > 0)
-        result = hopper.warpgroup_mma_wait(0, deps=(total,))
         _barrier()
-        mbarrier.arrive(free.index((used + steps - 1) % slots))
-    used += steps
-    mbarrier.wait(filled.index(used % slots), used // slots % 2)
-    _write_chunks(result, job, carry, bias, buffers, used % slots, 0)
+        mbarrier.arrive(free.index(earlier), pred=step > 0)
+    if WIDTH == 3:
+        result, rest = hopper.warpgroup_mma_wait(0, deps=(total, third))
+    else:
+        result = hopper.warpgroup_mma_wait(0, deps=(total,))
+    _barrier()
+    mbarrier.arrive(free.index(slot))
+
+    slot = _slot(last, steps, slots, MODE)
+    mbarrier.wait(filled.index(slot), phases >> slot & 1)
+    _write_chunks(result, extras, buffers, slot, 0, PART)
+    if WIDTH == 3:
+        _write_chunks(rest, extras, buffers, slot, 2, PART)
     hopper.fence_async_shared()
     _barrier()
     mbarrier.arrive(written)
+    return phases ^ 1 << slot
 
 
 @gluon.jit
-def _multiplier(bias: gl.tensor, schedule: gl.tuple, ring: gl.tuple, INNER: gl.constexpr, CHUNKS: gl.constexpr) -> None:
-    used = 0
+def _multiplier(
+    bias: gl.tensor,
+    schedule: gl.tuple,
+    ring: gl.tuple,
+    INNER: gl.constexpr,
+    CARRY: gl.constexpr,
+    CHUNKS: gl.constexpr,
+    PART: gl.constexpr,
+    MODE: gl.constexpr,
+) -> None:
+    last, phases = gl.to_tensor(0), gl.to_tensor(0)
     for turn in range(_turns(schedule)):
         job, _ = _job(schedule, turn)
-        steps, chunks, carry = _field(job, 0), _field(job, 1), _field(job, 2)
-        # Each kind of job is straight-line code. With a branch while the accumulator is live, ptxas
-        # runs out of registers and stops overlapping the multiplications.
-        if carry > 0:
-            _multiply_job(job, steps, carry, bias, ring, used, INNER, CHUNKS * _CHUNK)
-        elif 2 * chunks > CHUNKS:
-            _multiply_job(job, steps, None, bias, ring, used, INNER, CHUNKS * _CHUNK)
-        else:
-            _multiply_job(job, steps, None, bias, ring, used, INNER, (CHUNKS + 1) // 2 * _CHUNK)
-        used += steps + 1
+        steps, chunks = _field(job, 0), _field(job, 1)
+        extras = (job, _field(job, 2) if CARRY else None, bias)
+        # Each width is straight-line code. With a branch while the accumulator is live, ptxas runs out of
+        # registers and stops overlapping the multiplications.
+        for width in gl.static_range((CHUNKS + 1) // 2, CHUNKS + 1):
+            if gl.maximum(chunks, (CHUNKS + 1) // 2) == width:
+                phases = _multiply_job(steps, extras, ring, last, phases, INNER, PART, width, MODE)
+        last = _slot(last, steps, ring[1].shape[0], MODE)
 
 
 @gluon.jit
-def _storer(target: tma.tensor_descriptor, schedule: gl.tuple, ring: gl.tuple, CHUNKS: gl.constexpr) -> None:
+def _warm_descriptors(
+    source: tma.tensor_descriptor, target: tma.tensor_descriptor, matrices: gl.tuple, spare: _Shared, arrival: _Shared
+) -> None:
+    """Load a block from outside each tensor. That reads no data, but has the descriptor fetched before it is needed."""
+    mbarrier.expect(arrival, 2 * _SOURCE_BYTES + len(matrices) * _PANEL_BYTES)
+    _tma_load(source, [-_M, 0], arrival, spare.index(0))
+    for index in gl.static_range(len(matrices)):
+        _tma_load(matrices[index], [-_M, 0], arrival, _view(spare, _CHUNK, _CHUNK).index(0))
+    _tma_load(target, [-_M, 0], arrival, spare.index(0))
+
+
+@gluon.jit
+def _storer(
+    target: tma.tensor_descriptor, schedule: gl.tuple, ring: gl.tuple, CHUNKS: gl.constexpr, MODE: gl.constexpr
+) -> None:
     buffers, free, _, written, stored = ring
-    used = 0
-    for turn in range(_turns(schedule)):
+    slot, turns = gl.to_tensor(0), _turns(schedule)
+    for turn in range(turns):
         job, token = _job(schedule, turn)
-        used += _field(job, 0)
-        chunks, slot = _field(job, 1), used % free.shape[0]
+        steps, chunks = _field(job, 0), _field(job, 1)
+        slot = _slot(slot, steps, free.shape[0], MODE)
         mbarrier.wait(written, turn % 2)
         for chunk in gl.static_range(CHUNKS):
             if chunks > chunk:
                 _tma_store(target, [token, _field(job, 8 + chunk)], _result_buffer(buffers, slot, chunk))
+                if MODE & 2:
+                    # Where there is time, leave gaps for the next job's loads.
+                    if (steps >= 8) & (turn + 1 < turns):
+                        _instruction("nanosleep.u32 400; // $0")
         tma.store_wait(0)
-        mbarrier.arrive(free.index(slot))
+        mbarrier.arrive(free.index(slot), count=2)
         mbarrier.arrive(stored)
-        used += 1
+    if turns == 0:
+        mbarrier.wait(stored, 0)  # the warming loads must land before the program ends
 
 
 @gluon.jit
-def _barriers(COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+def _copier(source: gl.tensor, target: gl.tensor, bias: gl.tensor, copies: gl.tuple) -> None:
+    """Each copy is a chunk's first column in the source, or -1 for zeros, and its first column in the target."""
+    listed, count, tokens, source_width, target_width = copies
+    layout: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [2, 1], [1, 0])
+    rows = gl.arange(0, _HALF, gl.SliceLayout(1, layout))[:, None]
+    columns = gl.arange(0, _CHUNK, gl.SliceLayout(0, layout))[None, :]
+    # Every term is written as a multiple of a chunk, from which the compiler sees that it may use vector loads.
+    source_width, target_width = source_width // _CHUNK * _CHUNK, target_width // _CHUNK * _CHUNK
+    _instruction("griddepcontrol.wait; // $0")
+    for item in range(gl.program_id(0), count * gl.cdiv(tokens, _HALF), gl.num_programs(0)):
+        entry, token = listed + item % count * 2, (item // count * _HALF).to(gl.int64)
+        start, end = _field(entry, 0), _field(entry, 1) // _CHUNK * _CHUNK
+        inside = rows < (tokens - token).to(gl.int32)
+        corner = source + token * source_width + start // _CHUNK * _CHUNK
+        block = gl.load(corner + (rows * source_width + columns), mask=inside & (start >= 0), other=0.0)
+        if bias is not None:
+            block += gl.load(bias + end + columns)
+        gl.store(target + token * target_width + end + (rows * target_width + columns), block, mask=inside)
+
+
+@gluon.jit
+def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> _Shared:
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(index), count=1)
+        mbarrier.init(barriers.index(index), count=ARRIVALS)
     return barriers
 
 
-@gluon.jit(do_not_specialize=["jobs_at", "count", "row_blocks", "group"])
+@gluon.jit(
+    do_not_specialize=["jobs_at", "count", "group", "copies_at", "copy_count", "tokens", "source_width", "target_width"]
+)
 def hopper_stage(
     source: tma.tensor_descriptor,
     target: tma.tensor_descriptor,
@@ -286,15 +370,23 @@ def hopper_stage(
     matrix1: tma.tensor_descriptor,
     matrix2: tma.tensor_descriptor,
     matrix3: tma.tensor_descriptor,
+    source_start: gl.tensor,
+    target_start: gl.tensor,
     bias: gl.tensor,
     table: gl.tensor,
+    tokens: gl.int32,
+    group: gl.int32,
     jobs_at: gl.int32,
     count: gl.int32,
-    row_blocks: gl.int32,
-    group: gl.int32,
+    copies_at: gl.int32,
+    copy_count: gl.int32,
+    source_width: gl.int32,
+    target_width: gl.int32,
     INNER: gl.constexpr,
+    CARRY: gl.constexpr,
     CHUNKS: gl.constexpr,
     SLOTS: gl.constexpr,
+    MODE: gl.constexpr,
 ) -> None:
     if matrix1 is None:
         matrices = (matrix0,)
@@ -303,19 +395,28 @@ def hopper_stage(
     buffers = (
         gl.allocate_shared_memory(source.dtype, [SLOTS, _M, _CHUNK], source.layout),
         gl.allocate_shared_memory(source.dtype, [SLOTS * CHUNKS, _CHUNK, _CHUNK], source.layout),
-        gl.allocate_shared_memory(source.dtype, [_M, _CHUNK], source.layout),
+        gl.allocate_shared_memory(source.dtype, [1, _M, _CHUNK], source.layout),
     )
-    ring = (buffers, _barriers(SLOTS), _barriers(SLOTS), _barriers(1).index(0), _barriers(1).index(0))
+    # Free and filled, for each slot; then written and stored, for the result.
+    ring = (buffers, _barriers(SLOTS, 2), _barriers(SLOTS, 1), _barriers(1, 2).index(0), _barriers(1, 1).index(0))
     hopper.fence_async_shared()
-    schedule = (table + jobs_at, count, row_blocks, group)
+    # The first phase of `stored`, which guards the spare buffer, ends when these loads have landed there.
+    if MODE & 4:
+        _warm_descriptors(source, target, matrices, buffers[2], ring[4])
+    else:
+        mbarrier.arrive(ring[4])
+    schedule = (table + jobs_at, count, gl.cdiv(tokens, _M), group)
+    copies = (table + copies_at, copy_count, tokens, source_width, target_width)
     gl.warp_specialize(
         [
-            (_multiplier, (bias, schedule, ring, INNER, CHUNKS)),
-            (_loader, (source, matrices, schedule, ring, INNER, CHUNKS)),
-            (_storer, (target, schedule, ring, CHUNKS)),
+            (_multiplier, (bias, schedule, ring, INNER, CARRY, CHUNKS, 0, MODE)),
+            (_multiplier, (bias, schedule, ring, INNER, CARRY, CHUNKS, 1, MODE)),
+            (_copier, (source_start, target_start, bias, copies)),
+            (_loader, (source, matrices, schedule, ring, INNER, CHUNKS, MODE)),
+            (_storer, (target, schedule, ring, CHUNKS, MODE)),
         ],
-        [1, 1],
-        [56, 56],
+        [4, 2, 1, 1],
+        [216, 72, 72, 72],
     )
 
 
@@ -336,14 +437,29 @@ class HopperStage:
     """One stage, bound to one configuration of the kernel."""
 
     def __init__(self, placed: Placed, config: HopperConfig, processors: int, variant: object) -> None:
-        constants = {"INNER": placed.stage.inner, "CHUNKS": config.chunks, "SLOTS": config.slots}
-        options = {"num_warps": 8, "launch_pdl": True}
+        stage, listed = placed.stage, placed.jobs[config.width]
+        constants = {
+            "INNER": stage.inner,
+            "CARRY": any(job.carry for job in listed.jobs),
+            "CHUNKS": config.chunks,
+            "SLOTS": config.slots,
+            "MODE": config.mode,
+        }
+        options = {"num_warps": 4, "launch_pdl": True}
         self.launcher = Launcher(hopper_stage, constants, options, (variant, len(placed.matrices) > 1))
-        self._matrices, self._jobs = placed.matrices, placed.jobs[config.chunks]
-        self._group, self._processors = config.group, processors
+        self._matrices, self._processors = placed.matrices, processors
+        self._work = max(len(listed.jobs), placed.copy_count)
+        self._sizes = (
+            listed.at,
+            len(listed.jobs),
+            placed.copies_at,
+            placed.copy_count,
+            stage.source_width,
+            stage.target_width,
+        )
 
     def __call__(self, source: Tensor, factor: Tensor, bias: Tensor | None, target: Tensor, table: Tensor) -> None:
-        tokens, count = source.shape[0], len(self._jobs.jobs)
+        tokens = source.shape[0]
         row_blocks = -(-tokens // HOPPER_BLOCK_M)
         matrices = [
             _descriptor(factor[offset:] if offset else factor, rows, columns, CHUNK)
@@ -351,16 +467,17 @@ class HopperStage:
         ]
         unused = [matrices[0] if len(matrices) > 1 else None] * (MAX_MATRICES - len(matrices))
         self.launcher(
-            min(self._processors, count * row_blocks),
+            min(self._processors, self._work * row_blocks),
             source.get_device(),
             _descriptor(source, tokens, source.shape[1], HOPPER_BLOCK_M),
             _descriptor(target, tokens, target.shape[1], HOPPER_BLOCK_M),
             *matrices,
             *unused,
+            source,
+            target,
             bias,
             table,
-            self._jobs.at,
-            count,
-            row_blocks,
-            self._group,
+            tokens,
+            row_group(row_blocks),
+            *self._sizes,
         )

@@ -68,11 +68,6 @@ class Stage:
         """Factor values that the stage reads, which is also its multiply-adds for each token."""
         return sum(p.width * p.depth for p in self.products)
 
-    @cached_property
-    def is_plain(self) -> bool:
-        """Whether the stage is a single GEMM."""
-        return len(self.joined) == 1 and self.joined[0].carry == 0 and self.joined[0].depth > 0
-
 
 def _join(products: Iterable[Product]) -> tuple[Product, ...]:
     joined: list[Product] = []

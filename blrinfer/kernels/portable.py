@@ -58,6 +58,7 @@ def _multiply(
     right_step: tl.tensor,
     BLOCK_K: tl.constexpr,
     SPLIT: tl.constexpr,
+    WHOLE_STEPS: tl.constexpr,
 ) -> tl.tensor:
     """The product of the rows that `left` points to and the columns that `right` points to, in float32."""
     if SPLIT == 1:
@@ -75,8 +76,11 @@ def _multiply(
         right, right_mask = right[None, None, :] + right_k * right_step, right_mask[None, None, :]
         total = tl.zeros((SPLIT, left.shape[1], right.shape[2]), tl.float32)
     for done in range(0, depth, BLOCK_K):
-        a = tl.load(left, mask=left_mask & (left_k < depth - done), other=0.0)
-        b = tl.load(right, mask=right_mask & (right_k < depth - done), other=0.0)
+        if WHOLE_STEPS:
+            a, b = tl.load(left, mask=left_mask, other=0.0), tl.load(right, mask=right_mask, other=0.0)
+        else:
+            a = tl.load(left, mask=left_mask & (left_k < depth - done), other=0.0)
+            b = tl.load(right, mask=right_mask & (right_k < depth - done), other=0.0)
         total = tl.dot(a, b, total)
         left += BLOCK_K
         right += BLOCK_K * right_step
@@ -110,6 +114,8 @@ def portable_stage(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SPLIT: tl.constexpr,
+    WHOLE_STEPS: tl.constexpr,
+    LATE: tl.constexpr,
     OVERLAP: tl.constexpr,
     PREFETCH: tl.constexpr,
 ) -> None:
@@ -135,16 +141,19 @@ def portable_stage(
                 else:
                     _prefetch(panel + first, width, depth, width - first, PREFETCH, BLOCK_N)
         gdc_wait()
-        gdc_launch_dependents()
+        if not LATE:
+            gdc_launch_dependents()
 
     source_rows = source + rows.to(tl.int64) * _aligned(source_stride, GRANULE)
     left = source_rows + source_column
     if INNER:
         right = panel + columns.to(tl.int64) * depth
-        total = _multiply(left, right, row_mask, column_mask, depth, 1, BLOCK_K, SPLIT)
+        total = _multiply(left, right, row_mask, column_mask, depth, 1, BLOCK_K, SPLIT, WHOLE_STEPS)
     else:
-        total = _multiply(left, panel + columns, row_mask, column_mask, depth, width, BLOCK_K, SPLIT)
+        total = _multiply(left, panel + columns, row_mask, column_mask, depth, width, BLOCK_K, SPLIT, WHOLE_STEPS)
 
+    if OVERLAP and LATE:
+        gdc_launch_dependents()
     if CARRY:
         carry = _aligned(tl.load(product + 5).to(tl.int32), GRANULE)
         carried = source_rows[:, None] + _aligned(tl.load(product + 6), GRANULE) + columns[None, :]
@@ -175,6 +184,8 @@ class PortableStage:
             "BLOCK_N": config.block_n,
             "BLOCK_K": config.block_k,
             "SPLIT": config.split,
+            "WHOLE_STEPS": stage.granule % config.block_k == 0,
+            "LATE": config.late,
             "OVERLAP": overlap,
             "PREFETCH": config.prefetch if overlap else 0,
         }

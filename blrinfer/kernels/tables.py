@@ -4,14 +4,16 @@ A layer has one table, the same for every token count, so nothing is uploaded on
 device and any call can be captured in a CUDA graph.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from blrinfer.formats.layout import cut
 from blrinfer.kernels.plan import Stage
 
 CHUNK = 64  # columns in one TMA block: 128 bytes, the widest swizzle
-JOB_CHUNKS = (4, 2, 1)  # the widths of job that the Hopper kernel is built for
+JOB_WIDTHS = (4, 3.5, 3, 2.5, 2, 1)  # a list of jobs for each: the most chunks that a product's jobs have on average
 MAX_MATRICES = 4  # the Hopper kernel's descriptors for one factor
 
 
@@ -53,7 +55,9 @@ class Placed:
     scatter_at: int
     pointers_at: int  # the panel, source and target offsets of the joined products, as three rows
     matrices: tuple[Matrix, ...]
-    jobs: dict[int, Jobs]  # by chunks a job; empty where the Hopper kernel cannot run the stage
+    jobs: dict[float, Jobs]  # by width; empty where the Hopper kernel cannot run the stage
+    copies_at: int  # the source column, or -1, and the target column of each chunk that has no depth
+    copy_count: int
 
 
 def _matrices(stage: Stage) -> tuple[tuple[Matrix, ...], list[tuple[int, int]]]:
@@ -72,19 +76,31 @@ def _matrices(stage: Stage) -> tuple[tuple[Matrix, ...], list[tuple[int, int]]]:
     return tuple(matrices), origins
 
 
-def _jobs(stage: Stage, origins: list[tuple[int, int]], most: int) -> tuple[Job, ...]:
+def _jobs(stage: Stage, origins: list[tuple[int, int]], width: float) -> tuple[Job, ...]:
     place = stage.scatter or range(stage.target_width)
     jobs = []
     for product, (matrix, first_row) in zip(stage.fused, origins, strict=True):
-        for start in range(0, product.width, most * CHUNK):
-            chunks = min(most, (product.width - start) // CHUNK)
+        start = 0
+        for size in cut(product.width, math.ceil(product.width / CHUNK / width), CHUNK) if product.depth else ():
+            chunks = size // CHUNK
             carry = max(0, min(chunks, (product.carry - start) // CHUNK))
             row, column = (first_row + start, 0) if stage.inner else (first_row, start)
             targets = tuple(place[product.target + start + min(c, chunks - 1) * CHUNK] for c in range(4))
             steps, carry_from = product.depth // CHUNK, product.carry_from + start
             jobs.append(Job(steps, chunks, carry, product.source, carry_from, matrix, row, column, targets))
+            start += size
     # Longest first: dealt out to and fro, they leave every multiprocessor about the same work.
-    return tuple(sorted(jobs, key=lambda job: -job.steps * (2 if job.carry or 2 * job.chunks > most else 1)))
+    return tuple(sorted(jobs, key=lambda job: -job.steps * job.chunks))
+
+
+def _copies(stage: Stage) -> list[tuple[int, int]]:
+    place = stage.scatter or range(stage.target_width)
+    return [
+        (product.carry_from + start if start < product.carry else -1, place[product.target + start])
+        for product in stage.fused
+        if not product.depth
+        for start in range(0, product.width, CHUNK)
+    ]
 
 
 def place(stage: Stage, table: list[int]) -> Placed:
@@ -100,9 +116,11 @@ def place(stage: Stage, table: list[int]) -> Placed:
     gemms = [product for product in stage.joined if product.depth]
     pointers_at = append([p.offset for p in gemms] + [p.source for p in gemms] + [p.target for p in gemms])
     matrices, origins = _matrices(stage)
-    jobs = {}
+    jobs, copies = {}, []
     if stage.granule == CHUNK and 0 < len(matrices) <= MAX_MATRICES:
-        for most in JOB_CHUNKS:
-            listed = _jobs(stage, origins, most)
-            jobs[most] = Jobs(append(field for job in listed for field in (*job[:-1], *job.targets)), listed)
-    return Placed(stage, fused_at, scatter_at, pointers_at, matrices, jobs)
+        copies = _copies(stage)
+        for width in JOB_WIDTHS:
+            listed = _jobs(stage, origins, width)
+            jobs[width] = Jobs(append(field for job in listed for field in (*job[:-1], *job.targets)), listed)
+    copies_at = append(column for copy in copies for column in copy)
+    return Placed(stage, fused_at, scatter_at, pointers_at, matrices, jobs, copies_at, len(copies))

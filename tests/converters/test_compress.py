@@ -16,7 +16,7 @@ def divergence(model):
 
 
 def converted(name="llama", structure="auto", **method):
-    settings = Settings(0.4, structure, samples=64, seq_len=32, method=Method(**method))
+    settings = Settings(0.6, structure, samples=64, seq_len=32, method=Method(**method))
     return convert(tiny.model(name), None, settings, torch.device("cpu"), progress=False)
 
 
@@ -48,7 +48,7 @@ def test_structures_give_the_tiles_that_they_name():
     plain, grid = layouts(structure="lowrank"), layouts(structure="tlr", grid="2x2")
     assert {layout.grid for layout in plain} == {(1, 1)} and {layout.grid for layout in grid} == {(2, 2)}
     assert "pivoted" not in kinds(plain + grid) and "pivoted" in kinds(layouts())
-    assert {layout.grid for layout in layouts(structure="tlr")} == {(1, 1), (3, 1), (1, 3)}
+    assert {layout.grid for layout in layouts(structure="tlr")} == {(1, 1), (2, 1), (1, 2)}
 
 
 @pytest.mark.parametrize("name", tiny.CONFIGS)

@@ -1,8 +1,14 @@
 """Every kernel variant that the rules can choose builds for its cards, without a GPU."""
 
 import pytest
+import torch
 
+from blrinfer.eval.synthetic import varied_layout
+from blrinfer.formats.grid import Grid
+from blrinfer.kernels import tuning
 from blrinfer.kernels.launch import Launcher
+from blrinfer.kernels.plan import stages
+from tests.kernels.cases import ALIGNED, SMALL, Case
 
 triton = pytest.importorskip("triton")
 
@@ -26,8 +32,8 @@ class AbsentCard:
         return 0
 
 
-def build(monkeypatch, capability, case, make_stage):
-    """Both stages of the case, compiled from the arguments that a real call passes."""
+def build(monkeypatch, capability, case, first, make_stage):
+    """One stage of the case, compiled from the arguments that a real call passes."""
     built = []
 
     def compile_only(launcher, programs, device, *args):
@@ -36,6 +42,55 @@ def build(monkeypatch, capability, case, make_stage):
 
     monkeypatch.setattr(triton.runtime.driver, "_active", AbsentCard(capability))
     monkeypatch.setattr(Launcher, "__call__", compile_only)
-    case.run_stages(case.input(3), make_stage(case.plan.first), make_stage(case.plan.second))
-    assert len(built) == 2
-    return built
+    kernels = [make_stage(case.plan.first if first else case.plan.second), lambda *_: None]
+    case.run_stages(case.input(3), *(kernels if first else kernels[::-1]))
+    (kernel,) = built
+    return kernel
+
+
+def portable_configs():
+    """Every configuration that the rules give for some layer, with whether its stage is the first."""
+    layouts = [varied_layout(*shape, Grid(4, 4), 0.5) for shape in ((14336, 4096), (4096, 4096), (512, 512))]
+    return sorted(
+        {
+            (tuning.portable_config(stage, tokens, 84), stage.inner)
+            for layout in layouts
+            for stage in stages(layout)
+            for tokens in (1, 64, 256, 4096)
+        }
+    )
+
+
+@pytest.mark.parametrize("capability", [80, 86, 87, 89])
+@pytest.mark.parametrize(("config", "first"), portable_configs(), ids=str)
+def test_portable_kernel_fits_a_small_card(config, first, capability, monkeypatch):
+    from blrinfer.kernels.portable import PortableStage
+
+    case = Case(SMALL["inner-pivots-in-rows"], torch.bfloat16)
+    kernel = build(monkeypatch, capability, case, first, lambda placed: PortableStage(placed, config, False, None))
+    assert kernel.metadata.shared <= SMALL_CARD_SHARED_BYTES
+    ptx = kernel.asm["ptx"]
+    assert "mma.sync" in ptx and "cp.async.cg" in ptx and "griddepcontrol" not in ptx
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_decode_kernel_overlaps_launches_on_hopper(first, monkeypatch):
+    from blrinfer.kernels.portable import PortableStage
+
+    case = Case(ALIGNED["aligned-grid"], torch.float16)
+    kernel = build(
+        monkeypatch, 90, case, first, lambda p: PortableStage(p, tuning.hopper_config(p, 1, 132), True, None)
+    )
+    assert "griddepcontrol.wait" in kernel.asm["ptx"]
+
+
+@pytest.mark.parametrize("width", [1, 2, 4])
+@pytest.mark.parametrize(("name", "first"), [("aligned-inner-pivots", True), ("aligned-outer-pivots", False)])
+def test_hopper_kernel_keeps_its_multiplications_in_flight(name, first, width, monkeypatch):
+    from blrinfer.kernels.hopper import HopperStage
+
+    case, config = Case(ALIGNED[name], torch.bfloat16), tuning.HopperConfig(width)
+    kernel = build(monkeypatch, 90, case, first, lambda placed: HopperStage(placed, config, 132, None))
+    assert kernel.metadata.shared <= HOPPER_SHARED_BYTES
+    # Short of registers, ptxas waits after every multiplication, and says so only in a remark.
+    assert 0 < kernel.asm["sass"].count("WARPGROUP.DEPBAR") <= kernel.asm["sass"].count("HGMMA") / 2

@@ -9,6 +9,8 @@ from blrinfer.errors import BlrinferError
 from blrinfer.eval.synthetic import varied_layout
 from blrinfer.formats.grid import Grid
 from blrinfer.kernels import dispatch
+from blrinfer.kernels.tables import JOB_WIDTHS
+from blrinfer.kernels.tuning import HopperConfig
 from tests.kernels.cases import ALIGNED, SMALL, Case, layout
 
 pytestmark = pytest.mark.gpu
@@ -46,16 +48,15 @@ def test_large_layers(shape, grid, pivoted, backend):
         check_stages(case, tokens)
 
 
-@pytest.mark.parametrize("chunks", [1, 2, 4])
+@pytest.mark.parametrize("width", JOB_WIDTHS)
 @pytest.mark.parametrize("name", ALIGNED)
-def test_hopper_kernel_with_many_jobs_a_program(name, chunks):
+def test_hopper_kernel_with_many_jobs_a_program(name, width):
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs Hopper")
     from blrinfer.kernels.hopper import HopperStage
-    from blrinfer.kernels.tuning import HOPPER_CONFIGS
 
     case = Case(ALIGNED[name], torch.float16, "cuda")
-    x, config = case.input(128 * 19 + 1), HOPPER_CONFIGS[chunks]
+    x, config = case.input(128 * 19 + 1), HopperConfig(width)
     stages = ((case.plan.first, False), (case.plan.second, True))
     first, second = (HopperStage(placed, config, 7, (x.device, x.dtype, bias)) for placed, bias in stages)
     case.check(x, case.run_stages(x, first, second))

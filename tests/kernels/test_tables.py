@@ -4,39 +4,43 @@ import pytest
 import torch
 
 from blrinfer.kernels.dispatch import Plan
-from blrinfer.kernels.tables import CHUNK, JOB_CHUNKS
+from blrinfer.kernels.tables import CHUNK, JOB_WIDTHS
 from tests.kernels.cases import ALIGNED, SMALL, Case
 
 
-def follow_jobs(placed, most):
+def follow_jobs(placed, width):
     def run(source, factor, bias, target, table):
-        at, jobs = placed.jobs[most]
+        def write(column, result):
+            out = target.narrow(1, column, CHUNK)
+            assert out.isnan().all(), "a column is written twice"
+            out.copy_(result if bias is None else result + bias.narrow(0, column, CHUNK))
+
+        for start, end in table[placed.copies_at :][: 2 * placed.copy_count].view(-1, 2).tolist():
+            write(end, source.narrow(1, start, CHUNK) if start >= 0 else source.new_zeros(1))
+        at, jobs = placed.jobs[width]
         for row in table[at : at + 12 * len(jobs)].view(-1, 12).tolist():
             steps, chunks, carry, left, carry_from, which, top, column, *targets = row
             offset, rows, columns = placed.matrices[which]
             matrix = factor[offset : offset + rows * columns].view(rows, columns)
             for chunk in range(chunks):
                 start, depth = chunk * CHUNK, steps * CHUNK
-                result = source.new_zeros(len(source), CHUNK)
-                if steps and placed.stage.inner:
-                    result += source.narrow(1, left, depth) @ matrix[top + start :][:CHUNK].T
-                elif steps:
-                    result += source.narrow(1, left, depth) @ matrix[top:, column + start :][:depth, :CHUNK]
+                if placed.stage.inner:
+                    result = source.narrow(1, left, depth) @ matrix[top + start :][:CHUNK].T
+                else:
+                    result = source.narrow(1, left, depth) @ matrix[top:, column + start :][:depth, :CHUNK]
                 if chunk < carry:
                     result += source.narrow(1, carry_from + start, CHUNK)
-                out = target.narrow(1, targets[chunk], CHUNK)
-                assert out.isnan().all(), "a column is written twice"
-                out.copy_(result if bias is None else result + bias.narrow(0, targets[chunk], CHUNK))
+                write(targets[chunk], result)
 
     return run
 
 
-@pytest.mark.parametrize("most", JOB_CHUNKS)
+@pytest.mark.parametrize("width", JOB_WIDTHS)
 @pytest.mark.parametrize("name", ALIGNED)
-def test_jobs_compute_the_product(name, most):
+def test_jobs_compute_the_product(name, width):
     case = Case(ALIGNED[name], torch.float64)
     x = case.input(3)
-    case.check(x, case.run_stages(x, follow_jobs(case.plan.first, most), follow_jobs(case.plan.second, most)))
+    case.check(x, case.run_stages(x, follow_jobs(case.plan.first, width), follow_jobs(case.plan.second, width)))
 
 
 def test_unaligned_layers_have_no_jobs():

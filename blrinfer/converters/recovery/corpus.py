@@ -6,12 +6,15 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 
-from blrinfer.converters.calibration import Windows, bare_prompts, from_text, sample
+from blrinfer.converters.calibration import Windows, from_text
 from blrinfer.converters.recovery.settings import Recovery
+from blrinfer.converters.sampling import bare_prompts, sample
 from blrinfer.errors import BlrinferError
 
 _HELD_OUT = 16
-_PROMPT_TOKENS = 32
+# Continuations of a text come in pieces, several to a window. A cache has room for more short ones at once, they
+# stay nearer to the text, and the text itself supplies long contexts.
+_PIECE_TOKENS = 256
 # Keeps the sampled text apart from what `compress` sampled, and calibrated on, under the same seed.
 _SEED_OFFSET = 2**32
 
@@ -26,7 +29,7 @@ def gather(
     if settings.text == "self":
         count = settings.samples or wanted
         held_out = max(1, min(_HELD_OUT, count // 8))
-        own = torch.empty(0, length, dtype=torch.long)
+        own, pieces = torch.empty(0, length, dtype=torch.long), 1
         prompts = bare_prompts(teacher, tokenizer, held_out + count)
     else:
         own = from_text(settings.text, tokenizer, sys.maxsize, length, settings.seed, "--text")
@@ -37,15 +40,17 @@ def gather(
             )
         held_out = max(1, min(_HELD_OUT, len(own) // 16))
         count = max(0, wanted - len(own) + held_out) if settings.samples is None else settings.samples
-        excerpts = own[held_out:].flatten().unfold(0, min(_PROMPT_TOKENS, length // 2), 1)
-        prompts = excerpts[
-            torch.randint(len(excerpts), (count,), generator=torch.Generator().manual_seed(settings.seed))
-        ]
+        pieces = -(-length // _PIECE_TOKENS)
+        excerpts = own[held_out:].flatten().unfold(0, max(1, length // pieces // 4), 1)
+        generator = torch.Generator().manual_seed(settings.seed)
+        prompts = excerpts[torch.randint(len(excerpts), (count * pieces,), generator=generator)]
 
     if len(prompts):
         processes, index = accelerator.num_processes, accelerator.process_index
         share = -(-len(prompts) // processes)
         mine = prompts[torch.arange(index * share, (index + 1) * share) % len(prompts)]
-        sampled = sample(teacher, mine, length, settings.seed + _SEED_OFFSET + index, accelerator.is_main_process)
-        own = torch.cat([own, accelerator.gather(sampled.to(accelerator.device)).cpu()[: len(prompts)]])
+        seed = settings.seed + _SEED_OFFSET + index
+        sampled = sample(teacher, mine, -(-length // pieces), seed, accelerator.is_main_process)
+        sampled = accelerator.gather(sampled.to(accelerator.device)).cpu()[: len(prompts)]
+        own = torch.cat([own, sampled.view(len(prompts) // pieces, -1)[:, :length]])
     return Windows(own[held_out:], own[:held_out])

@@ -39,7 +39,7 @@ def _accelerator(device: torch.device) -> Accelerator:
 def _with_defaults(settings: Recovery, config: Any, on_cpu: bool) -> Recovery:
     return replace(
         settings,
-        steps=settings.steps or (100 if on_cpu else 500),
+        steps=settings.steps or (100 if on_cpu else 1000),
         seq_len=window_length(config, settings.seq_len, 512 if on_cpu else 1024),
         batch_size=settings.batch_size or (2 if on_cpu else 8),
     )
@@ -82,6 +82,7 @@ def recover(
     wanted = -(-settings.steps * settings.batch_size * accelerator.num_processes // 2)
     length = settings.seq_len
     windows = state.windows(lambda: gather(teacher, tokenizer, settings, length, wanted, accelerator))
+    torch.cuda.empty_cache()  # the sampler took half of what was free
     before = evaluate(working_copy(model, accelerator.device), windows.held_out, teacher)
 
     count = max(1, min(_STATISTICS_TOKENS // length, wanted // 4) // accelerator.num_processes)

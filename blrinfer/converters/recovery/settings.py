@@ -14,7 +14,7 @@ class Recovery:
     samples: int | None = None  # windows that the teacher samples
     seq_len: int | None = None
     batch_size: int | None = None  # windows a step, for each process
-    rate: float = 0.05  # Adam's peak step, in units of the RMS error that explains the divergence
+    rate: float = 0.6  # Adam's peak step times sqrt(steps), in units of the RMS error that explains the divergence
     gradient_checkpointing: bool = False
     seed: int = 0
 

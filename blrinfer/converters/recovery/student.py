@@ -85,7 +85,7 @@ def _whiten(
 
 
 class Student(nn.Module):
-    """Its parameters are the changes to the tiles, and nothing else. Calling it gives logits."""
+    """Its parameters are the changes to the tiles, and nothing else."""
 
     def __init__(
         self, compressed: Any, batches: Sequence[Tensor], accelerator: Accelerator, checkpointing: bool
@@ -105,10 +105,11 @@ class Student(nn.Module):
         # A closure, so that the frozen model is neither saved with the training state nor put in training mode.
         self._logits: Callable[[Tensor], Tensor] = lambda tokens: model(input_ids=tokens, use_cache=False).logits
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, score: Callable[[Tensor], Tensor]) -> Tensor:
+        """The score of the logits. Were they returned, accelerate would copy them to float32."""
         for name, weight in self.tiles().items():
             self._shells[name].weight = weight
-        return self._logits(tokens)
+        return score(self._logits(tokens))
 
     def stored(self, compressed: Any) -> Any:
         """A copy of the compressed model, with the trained tiles in its own layouts and type."""

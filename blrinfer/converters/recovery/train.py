@@ -2,6 +2,7 @@
 
 import math
 import time
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,10 +21,18 @@ _CHECKS = 8  # of the held-out divergence, in a run
 SECONDS_BETWEEN_SAVES = 120.0
 
 
-def _divergence(logits: Tensor, teacher: Tensor) -> Tensor:
-    """KL(teacher || student), as a mean over tokens."""
-    ours, theirs = (side.flatten(0, 1).log_softmax(-1, dtype=torch.float32) for side in (logits, teacher))
-    return nn.functional.kl_div(ours, theirs, reduction="batchmean", log_target=True)
+def _divergences(logits: Tensor, teacher: Tensor) -> Tensor:
+    """Each window's KL(teacher || student), as a mean over its tokens."""
+    pairs = ((side.float().log_softmax(-1) for side in pair) for pair in zip(logits, teacher, strict=True))
+    return torch.stack([nn.functional.kl_div(a, b, reduction="batchmean", log_target=True) for a, b in pairs])
+
+
+def _loss(logits: Tensor, teacher: Tensor) -> Tensor:
+    """A scalar with the gradient of the mean divergence. Autograd would keep four float32 copies of the logits."""
+    gradient = torch.empty_like(logits)
+    for ours, theirs, out in zip(logits.detach(), teacher, gradient, strict=True):
+        torch.sub(ours.softmax(-1, dtype=torch.float32), theirs.softmax(-1, dtype=torch.float32), out=out)
+    return (logits * gradient).sum(dtype=torch.float32) / logits.shape[:2].numel()
 
 
 class _Best:
@@ -67,7 +76,7 @@ def distil(
     assert steps is not None and size is not None
     # In whitened coordinates the divergence is about half the squared error.
     values = sum(layer.weight.numel() for layer in student.tiles.layers.values())
-    rate = settings.rate * math.sqrt(2 * max(start, 0) / values)
+    rate = settings.rate * math.sqrt(2 * max(start, 0) / values / steps)
     best = _Best(student)
     accelerator.register_for_checkpointing(best)
     model, optimizer = accelerator.prepare(student, optimizer_for(student.tiles, rate))
@@ -82,16 +91,14 @@ def distil(
         wanted = logits_of(teacher, tokens)
         optimizer.param_groups[0]["lr"] = rate * schedule(step, steps, warm_up=max(1, min(20, steps // 10)))
         with torch.enable_grad():
-            accelerator.backward(_divergence(model(tokens), wanted))
+            accelerator.backward(model(tokens, partial(_loss, teacher=wanted)))
         optimizer.step()
         optimizer.zero_grad()
 
         if (step + 1) * _CHECKS // steps > step * _CHECKS // steps:
             parts = windows.held_out.to(device).split(size)
-            total = torch.stack(
-                [len(part) * _divergence(model(part), logits_of(teacher, part)) for part in parts]
-            ).sum()
-            divergence = accelerator.reduce(total, "mean").item() / len(windows.held_out)
+            found = [model(part, partial(_divergences, teacher=logits_of(teacher, part))) for part in parts]
+            divergence = accelerator.reduce(torch.cat(found).mean(), "mean").item()
             best.offer(divergence)
             say(f"Step {step + 1}: held-out divergence {divergence:.4f}, from {start:.4f}", speaks)
         due = time.monotonic() - saved_at >= SECONDS_BETWEEN_SAVES

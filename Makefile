@@ -1,0 +1,26 @@
+# Every target installs what it needs into .venv.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+.PHONY: test lint demo
+
+test: $(VENV)/installed
+	$(BIN)/pytest -q -n 2
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Without a GPU it calibrates on less text than the default, to end within ten minutes on two cores.
+demo: $(VENV)/installed
+	$(BIN)/blrinfer compress $(DEMO_MODEL) -o demo-model --overwrite \
+		$$($(BIN)/python -c "import torch; torch.cuda.is_available() or print('--samples 48 --seq-len 128')")
+	$(BIN)/blrinfer generate demo-model --chat --prompt "What is gravity?" --max-new-tokens 60
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@

@@ -1,0 +1,88 @@
+"""Sampling many windows of text from a model at once."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers.cache_utils import DynamicCache, DynamicLayer
+
+from blrinfer.errors import BlrinferError
+from blrinfer.progress import track
+
+_HOST_CACHE_BYTES = 4 * 2**30
+
+
+class _ReservedLayer(DynamicLayer):
+    """A cache layer that grows within room that it takes once. Growing by copies would be most of a step's traffic."""
+
+    def __init__(self, length: int) -> None:
+        super().__init__()
+        self._length = length
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        start = self.get_seq_length()
+        if not self.is_initialized:
+            self.lazy_initialization(keys, values)
+            self._rooms = [new.new_empty(*new.shape[:2], self._length, new.shape[3]) for new in (keys, values)]
+        end = start + keys.shape[2]
+        for room, new in zip(self._rooms, (keys, values), strict=True):
+            room[:, :, start:end] = new
+        self.keys, self.values = (room[:, :, :end] for room in self._rooms)
+        return self.keys, self.values
+
+
+def _new_cache(model: Any, length: int) -> DynamicCache:
+    cache = DynamicCache(config=model.config)
+    cache.layers = [_ReservedLayer(length) if type(layer) is DynamicLayer else layer for layer in cache.layers]
+    return cache
+
+
+def _first_token(model: Any, tokenizer: Any) -> int:
+    for owner in (tokenizer, model.config.get_text_config()):
+        for name in ("bos_token_id", "eos_token_id"):
+            token = getattr(owner, name, None)
+            token = token[0] if isinstance(token, list) else token
+            if token is not None and token < model.get_input_embeddings().num_embeddings:
+                return token
+    if tokenizer is not None and (newline := tokenizer("\n", add_special_tokens=False)["input_ids"]):
+        return newline[0]
+    raise BlrinferError("the model has no BOS or EOS token to start sampling from; give a calibration text")
+
+
+def _batch_size(model: Any, length: int) -> int:
+    """As many sequences as the cache and the logits have room for: a step reads all weights, whatever its batch."""
+    config, device = model.config.get_text_config(), model.device
+    heads = config.num_attention_heads
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    width = 2 * head_size * (getattr(config, "num_key_value_heads", None) or heads)
+    room = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else _HOST_CACHE_BYTES
+    return max(1, room // (length * width * config.num_hidden_layers * model.dtype.itemsize + 16 * config.vocab_size))
+
+
+def bare_prompts(model: Any, tokenizer: Any, count: int) -> Tensor:
+    """Prompts [count, 1] that say only that a text begins."""
+    return torch.full((count, 1), _first_token(model, tokenizer))
+
+
+# Not cuDNN's attention, which makes a new plan for each length of the cache and triples the time of a step.
+@sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+@torch.no_grad()
+def sample(model: Any, prompts: Tensor, length: int, seed: int, progress: bool) -> Tensor:
+    """Continue prompts: [count, given] to [count, length] at temperature 1, running on through ends of text."""
+    count, given = prompts.shape
+    tokens = torch.nn.functional.pad(prompts, (0, length - given)).to(model.device)
+    # All the randomness is drawn first, so the text does not depend on how much memory is free.
+    draws = torch.rand(count, length, generator=torch.Generator().manual_seed(seed)).to(model.device)
+    size = _batch_size(model, length)
+    steps = [(start, position) for start in range(0, count, size) for position in range(given, length)]
+    for start, position in track(steps, "Sampling text", progress):
+        if position == given:
+            cache, seen = _new_cache(model, length), 0
+        rows = slice(start, start + size)
+        new, seen = tokens[rows, seen:position], position
+        logits = model(input_ids=new, past_key_values=cache, use_cache=True, logits_to_keep=1).logits
+        totals = logits[:, -1].softmax(-1, dtype=torch.float32).cumsum(-1)
+        chosen = torch.searchsorted(totals, draws[rows, position, None] * totals[:, -1:])
+        tokens[rows, position] = chosen[:, 0].clamp(max=totals.shape[1] - 1)
+    return tokens.cpu()
