@@ -24,7 +24,7 @@ from blrinfer.converters.settings import Method, Settings
 from blrinfer.eval.protocol import measure
 from blrinfer.eval.results import machine, write_results
 from blrinfer.formats.grid import Grid
-from blrinfer.models.checkpoint import load, load_tokenizer
+from blrinfer.models.checkpoint import load, load_tokenizer, save, save_tokenizer_too
 from blrinfer.models.devices import pick_device
 from blrinfer.models.summary import inspect
 
@@ -39,7 +39,7 @@ METHODS = {
         structure="lowrank", method=Method(two_sided=False, global_price=False, correct_drift=False, refine_epochs=0)
     ),
 }
-RECOVERED = {(SMALL, 0.5), (SMALL, 0.8)}  # the default's results that also go through `recover`
+RECOVERED = "default, then recover"
 
 
 class Run(NamedTuple):
@@ -56,6 +56,7 @@ RUNS = [
     *(Run(LARGER, "default", keep) for keep in (0.5, 0.8)),
     *(Run(model, method, keep) for keep in KEEPS for method in METHODS for model in (SMALL, GPT2)),
     *(Run(model, "dense", 1.0) for model in (SMALL, GPT2, LARGER)),
+    *(Run(SMALL, RECOVERED, keep) for keep in (0.5, 0.8)),
 ]
 
 
@@ -66,24 +67,26 @@ def scored(run: Run, source: str | Path, test: str, **more: Any) -> dict[str, An
     return {**run._asdict(), **figures, "stored_keep": stored.get("keep"), "bytes": stored.get("bytes"), **more}
 
 
-def work(args: argparse.Namespace, run: Run) -> list[dict[str, Any]]:
+def compressed(args: argparse.Namespace, run: Run) -> Path:
+    folder = args.checkpoints / run.name
+    if not folder.exists():
+        calibration = "self" if run.method.endswith("self-sampled") else args.valid
+        settings = replace(METHODS[run.method], keep=run.keep, calibration=calibration, samples=128, seq_len=1024)
+        device, tokenizer = pick_device(None), load_tokenizer(run.model)
+        model = convert(load(run.model, device_map=device), tokenizer, settings, device, False)
+        save_tokenizer_too(model, tokenizer)
+        save(model, folder, overwrite=False)
+    return folder
+
+
+def work(args: argparse.Namespace, run: Run) -> dict[str, Any]:
     """Every figure is of a checkpoint that has been saved and loaded again."""
     torch.cuda.empty_cache()
-    if run.method == "dense":
-        return [scored(run, run.model, args.test)]
-    calibration = "self" if run.method.endswith("self-sampled") else args.valid
-    settings = replace(METHODS[run.method], keep=run.keep, calibration=calibration, samples=128, seq_len=1024)
-    device, tokenizer, folder = pick_device(None), load_tokenizer(run.model), args.checkpoints / run.name
-    convert(load(run.model, device_map=device), tokenizer, settings, device, False).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    rows = [scored(run, folder, args.test)]
-    if run.method == "default" and (run.model, run.keep) in RECOVERED:
-        torch.cuda.empty_cache()
-        run, start = run._replace(method="default, then recover"), time.monotonic()
-        recover(folder, args.checkpoints / run.name, None, Recovery(args.valid), None, overwrite=True)
-        seconds = round(time.monotonic() - start)
-        rows.append(scored(run, args.checkpoints / run.name, args.test, recover_seconds=seconds))
-    return rows
+    if run.method != RECOVERED:
+        return scored(run, run.model if run.method == "dense" else compressed(args, run), args.test)
+    folder, start = compressed(args, run._replace(method="default")), time.monotonic()
+    recover(folder, args.checkpoints / run.name, None, Recovery(args.valid), None, overwrite=True)
+    return scored(run, args.checkpoints / run.name, args.test, recover_seconds=round(time.monotonic() - start))
 
 
 def main() -> None:
@@ -91,7 +94,9 @@ def main() -> None:
     parser.add_argument("--valid", required=True, help="the calibration text")
     parser.add_argument("--test", required=True, help="the text to measure on")
     parser.add_argument("--only", default="", help="a pattern for the names of the runs, such as gpt2-default-0.5")
-    parser.add_argument("--workers", type=int, default=1, help="runs that share the GPU; set OMP_NUM_THREADS too")
+    parser.add_argument(
+        "--workers", type=int, default=1, help="runs that share the GPU, at 6 GB each; set OMP_NUM_THREADS too"
+    )
     parser.add_argument("--checkpoints", type=Path, help="a folder to keep the checkpoints in")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "study.json")
     args = parser.parse_args()
@@ -102,10 +107,12 @@ def main() -> None:
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, context.Pool(args.workers) as pool:
         args.checkpoints = args.checkpoints or Path(folder)
-        for found in pool.imap_unordered(partial(work, args), runs):
-            print(*found, sep="\n", flush=True)
-            rows = sorted(rows + found, key=lambda row: [row[field] for field in Run._fields])
-            write_results(args.out, machine(), rows)
+        # Recoveries start from the other runs' checkpoints, and need much more memory, so they come after.
+        for late in (False, True):
+            for row in pool.imap_unordered(partial(work, args), [r for r in runs if (r.method == RECOVERED) == late]):
+                print(row, flush=True)
+                rows = sorted([*rows, row], key=lambda row: [row[field] for field in Run._fields])
+                write_results(args.out, machine(), rows)
     plot(rows, args.out.with_suffix(".png"))
 
 

@@ -112,6 +112,7 @@ def main() -> None:
     torch._dynamo.config.recompile_limit = 1000
 
     ceilings, rows = measure_ceilings(DEVICE, DTYPE), []
+    head = machine() | ceilings._asdict()
     for grid, shape, tokens in product(args.grids.split(","), LLAMA_3_8B, map(int, args.tokens.split(","))):
         layout = layout_of(shape, grid, args.keep)
         work = tlr_work(layout, tokens, DTYPE.itemsize)
@@ -127,9 +128,9 @@ def main() -> None:
             }
         )
         torch.cuda.empty_cache()
+        if args.out:
+            write_results(args.out, head, rows)
     summarize(rows, methods)
-    if args.out:
-        write_results(args.out, machine() | ceilings._asdict(), rows)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
 """Time every candidate configuration of each stage, beside the one that the shipped rules choose.
 
 python kernels/tune.py --out tuning.json
+
+In decoding, the two stages overlap and compete for shared memory, so confirm a change with bench.py.
 """
 
 import argparse
@@ -30,7 +32,8 @@ SHAPES = (*LLAMA_3_8B, (1024, 4096))
 CANDIDATES: list[tuple[Config, int, int]] = [
     *((PortableConfig(16, 16, k, 4, stages, 4), 1, 16) for k, stages in ((512, 4), (256, 5))),
     *((PortableConfig(16, 32, 256, 4, 4, 4, prefetch), 1, 16) for prefetch in (0, 1024)),
-    *((PortableConfig(16, n, 8192 // n, 4, 5, 1, 32768 // n), 1, 16) for n in (64, 128)),
+    *((PortableConfig(16, 64, 128, 4, 5, 1, prefetch), 1, 16) for prefetch in (0, 512)),
+    (PortableConfig(16, 128, 64, 4, 5, 1, 256), 1, 16),
     *((PortableConfig(64, 32, k, 4, 4, 1, 1024), 17, 256) for k in (128, 256)),
     *((PortableConfig(64, 64, k, 4, 5, 1, 512), 17, 256) for k in (64, 128)),
     (PortableConfig(128, 128, 64, 8, 3), 256, 4096),

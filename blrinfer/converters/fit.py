@@ -93,7 +93,9 @@ class Fitter:
                 name: start_fit(self.settings, runner.hidden_size, target, statistics.gradients.pop(name), inputs)
                 for name, target in targets.items()
             }
-            fits |= self._fit_group(index, group, method.sweeps)
+            # Without a global price, the layers of a group must not trade values either.
+            for pool in [group] if method.global_price else [{name: fit} for name, fit in group.items()]:
+                fits |= self._fit_group(index, pool, method.sweeps)
             for name in names:
                 layer = block.get_submodule(name)
                 set_dense(layer, fits[name].weight, bias_of(layer))

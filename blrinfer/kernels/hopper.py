@@ -76,13 +76,8 @@ def _field(job: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _slot(last: gl.tensor, position: gl.tensor, SLOTS: gl.constexpr, MODE: gl.constexpr) -> gl.tensor:
-    """The slot of a job's step, or after the steps of its result. `last` holds the result before it.
-
-    That slot sits out one lap. All multiprocessors tend to store at once, and that outlasts a lap.
-    """
-    if MODE & 1:
-        position += (position >= SLOTS - 1).to(gl.int32)
+def _slot(last: gl.tensor, position: gl.tensor, SLOTS: gl.constexpr) -> gl.tensor:
+    """The slot of a job's step, or after the steps of its result. `last` is that of the result before."""
     return (last + 1 + position) % SLOTS
 
 
@@ -120,14 +115,13 @@ def _load_steps(
     last: gl.tensor,
     phases: gl.tensor,
     INNER: gl.constexpr,
-    MODE: gl.constexpr,
 ) -> gl.tensor:
     buffers, free, filled, _, _ = ring
     sources, panels, _ = buffers
     most: gl.constexpr = panels.shape[0] // sources.shape[0]
     chunks, depth, row, column = _field(job, 1), _field(job, 3), _field(job, 6), _field(job, 7)
     for step in range(_field(job, 0)):
-        slot = _slot(last, step, sources.shape[0], MODE)
+        slot = _slot(last, step, sources.shape[0])
         arrival = filled.index(slot)
         phases ^= 1 << slot
         mbarrier.wait(free.index(slot), phases >> slot & 1)
@@ -151,7 +145,6 @@ def _loader(
     ring: gl.tuple,
     INNER: gl.constexpr,
     CHUNKS: gl.constexpr,
-    MODE: gl.constexpr,
 ) -> None:
     buffers, free, filled, _, stored = ring
     # Every access to the source and the target, but the copier's, comes after a load. So one wait orders them.
@@ -163,14 +156,14 @@ def _loader(
         carry, carry_from, which = _field(job, 2), _field(job, 4), _field(job, 5)
         for index in gl.static_range(len(matrices)):
             if which == index:
-                phases = _load_steps(source, matrices[index], job, token, ring, last, phases, INNER, MODE)
+                phases = _load_steps(source, matrices[index], job, token, ring, last, phases, INNER)
 
         # The result's slot. Carried columns are loaded into it, and the product is added to them there.
-        last = _slot(last, _field(job, 0), free.shape[0], MODE)
+        last = _slot(last, _field(job, 0), free.shape[0])
         arrival = filled.index(last)
         phases ^= 1 << last
         mbarrier.wait(free.index(last), phases >> last & 1)
-        mbarrier.wait(stored, turn % 2)
+        mbarrier.wait(stored, (turn + 1) % 2)
         mbarrier.arrive(arrival, pred=carry == 0)
         if INNER:
             for chunk in gl.static_range(CHUNKS):
@@ -228,7 +221,6 @@ def _multiply_job(
     INNER: gl.constexpr,
     PART: gl.constexpr,
     WIDTH: gl.constexpr,
-    MODE: gl.constexpr,
 ) -> gl.tensor:
     buffers, free, filled, written, _ = ring
     sources, panels, _ = buffers
@@ -238,7 +230,7 @@ def _multiply_job(
     N: gl.constexpr = (WIDTH - (WIDTH == 3)) * _CHUNK
     total, third, slot = _accumulator(N), _accumulator(_CHUNK), last
     for step in range(steps):
-        earlier, slot = slot, _slot(last, step, slots, MODE)
+        earlier, slot = slot, _slot(last, step, slots)
         mbarrier.wait(filled.index(slot), phases >> slot & 1)
         phases ^= 1 << slot
         rows = _view(sources, _HALF, _CHUNK).index(2 * slot + PART)
@@ -259,7 +251,7 @@ def _multiply_job(
     _barrier()
     mbarrier.arrive(free.index(slot))
 
-    slot = _slot(last, steps, slots, MODE)
+    slot = _slot(last, steps, slots)
     mbarrier.wait(filled.index(slot), phases >> slot & 1)
     _write_chunks(result, extras, buffers, slot, 0, PART)
     if WIDTH == 3:
@@ -279,7 +271,6 @@ def _multiplier(
     CARRY: gl.constexpr,
     CHUNKS: gl.constexpr,
     PART: gl.constexpr,
-    MODE: gl.constexpr,
 ) -> None:
     last, phases = gl.to_tensor(0), gl.to_tensor(0)
     for turn in range(_turns(schedule)):
@@ -290,45 +281,25 @@ def _multiplier(
         # registers and stops overlapping the multiplications.
         for width in gl.static_range((CHUNKS + 1) // 2, CHUNKS + 1):
             if gl.maximum(chunks, (CHUNKS + 1) // 2) == width:
-                phases = _multiply_job(steps, extras, ring, last, phases, INNER, PART, width, MODE)
-        last = _slot(last, steps, ring[1].shape[0], MODE)
+                phases = _multiply_job(steps, extras, ring, last, phases, INNER, PART, width)
+        last = _slot(last, steps, ring[1].shape[0])
 
 
 @gluon.jit
-def _warm_descriptors(
-    source: tma.tensor_descriptor, target: tma.tensor_descriptor, matrices: gl.tuple, spare: _Shared, arrival: _Shared
-) -> None:
-    """Load a block from outside each tensor. That reads no data, but has the descriptor fetched before it is needed."""
-    mbarrier.expect(arrival, 2 * _SOURCE_BYTES + len(matrices) * _PANEL_BYTES)
-    _tma_load(source, [-_M, 0], arrival, spare.index(0))
-    for index in gl.static_range(len(matrices)):
-        _tma_load(matrices[index], [-_M, 0], arrival, _view(spare, _CHUNK, _CHUNK).index(0))
-    _tma_load(target, [-_M, 0], arrival, spare.index(0))
-
-
-@gluon.jit
-def _storer(
-    target: tma.tensor_descriptor, schedule: gl.tuple, ring: gl.tuple, CHUNKS: gl.constexpr, MODE: gl.constexpr
-) -> None:
+def _storer(target: tma.tensor_descriptor, schedule: gl.tuple, ring: gl.tuple, CHUNKS: gl.constexpr) -> None:
     buffers, free, _, written, stored = ring
-    slot, turns = gl.to_tensor(0), _turns(schedule)
-    for turn in range(turns):
+    slot = gl.to_tensor(0)
+    for turn in range(_turns(schedule)):
         job, token = _job(schedule, turn)
         steps, chunks = _field(job, 0), _field(job, 1)
-        slot = _slot(slot, steps, free.shape[0], MODE)
+        slot = _slot(slot, steps, free.shape[0])
         mbarrier.wait(written, turn % 2)
         for chunk in gl.static_range(CHUNKS):
             if chunks > chunk:
                 _tma_store(target, [token, _field(job, 8 + chunk)], _result_buffer(buffers, slot, chunk))
-                if MODE & 2:
-                    # Where there is time, leave gaps for the next job's loads.
-                    if (steps >= 8) & (turn + 1 < turns):
-                        _instruction("nanosleep.u32 400; // $0")
         tma.store_wait(0)
         mbarrier.arrive(free.index(slot), count=2)
         mbarrier.arrive(stored)
-    if turns == 0:
-        mbarrier.wait(stored, 0)  # the warming loads must land before the program ends
 
 
 @gluon.jit
@@ -386,7 +357,6 @@ def hopper_stage(
     CARRY: gl.constexpr,
     CHUNKS: gl.constexpr,
     SLOTS: gl.constexpr,
-    MODE: gl.constexpr,
 ) -> None:
     if matrix1 is None:
         matrices = (matrix0,)
@@ -400,20 +370,15 @@ def hopper_stage(
     # Free and filled, for each slot; then written and stored, for the result.
     ring = (buffers, _barriers(SLOTS, 2), _barriers(SLOTS, 1), _barriers(1, 2).index(0), _barriers(1, 1).index(0))
     hopper.fence_async_shared()
-    # The first phase of `stored`, which guards the spare buffer, ends when these loads have landed there.
-    if MODE & 4:
-        _warm_descriptors(source, target, matrices, buffers[2], ring[4])
-    else:
-        mbarrier.arrive(ring[4])
     schedule = (table + jobs_at, count, gl.cdiv(tokens, _M), group)
     copies = (table + copies_at, copy_count, tokens, source_width, target_width)
     gl.warp_specialize(
         [
-            (_multiplier, (bias, schedule, ring, INNER, CARRY, CHUNKS, 0, MODE)),
-            (_multiplier, (bias, schedule, ring, INNER, CARRY, CHUNKS, 1, MODE)),
+            (_multiplier, (bias, schedule, ring, INNER, CARRY, CHUNKS, 0)),
+            (_multiplier, (bias, schedule, ring, INNER, CARRY, CHUNKS, 1)),
             (_copier, (source_start, target_start, bias, copies)),
-            (_loader, (source, matrices, schedule, ring, INNER, CHUNKS, MODE)),
-            (_storer, (target, schedule, ring, CHUNKS, MODE)),
+            (_loader, (source, matrices, schedule, ring, INNER, CHUNKS)),
+            (_storer, (target, schedule, ring, CHUNKS)),
         ],
         [4, 2, 1, 1],
         [216, 72, 72, 72],
@@ -443,7 +408,6 @@ class HopperStage:
             "CARRY": any(job.carry for job in listed.jobs),
             "CHUNKS": config.chunks,
             "SLOTS": config.slots,
-            "MODE": config.mode,
         }
         options = {"num_warps": 4, "launch_pdl": True}
         self.launcher = Launcher(hopper_stage, constants, options, (variant, len(placed.matrices) > 1))

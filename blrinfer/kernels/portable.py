@@ -115,7 +115,6 @@ def portable_stage(
     BLOCK_K: tl.constexpr,
     SPLIT: tl.constexpr,
     WHOLE_STEPS: tl.constexpr,
-    LATE: tl.constexpr,
     OVERLAP: tl.constexpr,
     PREFETCH: tl.constexpr,
 ) -> None:
@@ -141,8 +140,7 @@ def portable_stage(
                 else:
                     _prefetch(panel + first, width, depth, width - first, PREFETCH, BLOCK_N)
         gdc_wait()
-        if not LATE:
-            gdc_launch_dependents()
+        gdc_launch_dependents()
 
     source_rows = source + rows.to(tl.int64) * _aligned(source_stride, GRANULE)
     left = source_rows + source_column
@@ -152,8 +150,6 @@ def portable_stage(
     else:
         total = _multiply(left, panel + columns, row_mask, column_mask, depth, width, BLOCK_K, SPLIT, WHOLE_STEPS)
 
-    if OVERLAP and LATE:
-        gdc_launch_dependents()
     if CARRY:
         carry = _aligned(tl.load(product + 5).to(tl.int32), GRANULE)
         carried = source_rows[:, None] + _aligned(tl.load(product + 6), GRANULE) + columns[None, :]
@@ -185,7 +181,6 @@ class PortableStage:
             "BLOCK_K": config.block_k,
             "SPLIT": config.split,
             "WHOLE_STEPS": stage.granule % config.block_k == 0,
-            "LATE": config.late,
             "OVERLAP": overlap,
             "PREFETCH": config.prefetch if overlap else 0,
         }

@@ -23,12 +23,10 @@ class PortableConfig(NamedTuple):
     stages: int
     split: int = 1  # warps that share the depth between them
     prefetch: int = 0  # depth to fetch into L2 while the kernel before this one ends
-    late: bool = False
 
 
 class HopperConfig(NamedTuple):
     width: float  # which list of jobs
-    mode: int = 7
 
     @property
     def chunks(self) -> int:
@@ -46,12 +44,13 @@ def _blocks(stage: Stage, tokens: int, config: PortableConfig) -> int:
 
 def portable_config(stage: Stage, tokens: int, processors: int) -> PortableConfig:
     """The widest block that still gives most multiprocessors one. All fit in 99 KB of shared memory."""
-    # A shallow stage is over before a split of its depth could pay.
-    shallow = stage.values <= 512 * stage.target_width
-    if tokens <= DECODE_TOKENS:
+    if tokens <= DECODE_TOKENS and stage.inner:
+        ladder = [(PortableConfig(16, 32, 256, 4, 4, 4), 1.05), (PortableConfig(16, 16, 256, 4, 5, 4), 0)]
+    elif tokens <= DECODE_TOKENS:
+        # An outer panel's rows run along the block's width, so a wide block reads whole cache lines.
         ladder = [
-            (PortableConfig(16, 64, 128, 4, 5, 1, 512), 0.4 if shallow else 0.7),
-            (PortableConfig(16, 32, 256, 4, 4, 4), 0.5),
+            (PortableConfig(16, 128, 64, 4, 5, 1, 256), 0.7),
+            (PortableConfig(16, 64, 128, 4, 5), 0.4),
             (PortableConfig(16, 16, 256, 4, 5, 4), 0),
         ]
     else:
@@ -94,7 +93,8 @@ def predicted_time(placed: Placed, config: HopperConfig, tokens: int, processors
 
 def hopper_config(placed: Placed, tokens: int, processors: int) -> HopperConfig | PortableConfig:
     stage = placed.stage
-    if placed.jobs and tokens > 64:
+    # The Hopper kernel's narrowest jobs are 128 tokens by one chunk, and too few of those leave the card idle.
+    if placed.jobs and tokens > 64 and -(-tokens // HOPPER_BLOCK_M) * len(placed.jobs[1].jobs) > processors // 4:
         return min(map(HopperConfig, placed.jobs), key=lambda c: predicted_time(placed, c, tokens, processors))
     config = portable_config(stage, tokens, processors)
     # With few blocks and a long depth, only the larger shared memory keeps enough loads in flight.

@@ -120,3 +120,9 @@ def test_nan_in_the_source_names_its_layer():
     dense.model.layers[1].mlp.up_proj.weight.detach()[0, 0] = torch.nan
     with pytest.raises(blrinfer.BlrinferError, match=r"layers\.1\.mlp\.up_proj"):
         blrinfer.compress(dense, **tiny.QUICK)
+
+
+def test_without_a_global_price_every_layer_keeps_the_same_share():
+    model = converted(structure="lowrank", two_sided=False, global_price=False, correct_drift=False, refine_epochs=0)
+    # A step of rank is up to 0.375 of a layer this small, and what one layer leaves goes to the next.
+    assert all(abs(layer["keep"] - 0.6) < 0.375 for layer in summarize(model)["layers"])

@@ -32,7 +32,8 @@ def gather(
         own, pieces = torch.empty(0, length, dtype=torch.long), 1
         prompts = bare_prompts(teacher, tokenizer, held_out + count)
     else:
-        own = from_text(settings.text, tokenizer, sys.maxsize, length, settings.seed, "--text")
+        # `compress` calibrates on the start of this order, and the model is too good there. So hold out its end.
+        own = from_text(settings.text, tokenizer, sys.maxsize, length, settings.seed, "--text").flip(0)
         if len(own) < 2:
             raise BlrinferError(
                 f"{settings.text} fills one window of {length} tokens, and another is needed to hold out; "
