@@ -8,6 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from blrinfer.errors import BlrinferError
+from blrinfer.models.walk import cache_keyword
 from blrinfer.progress import track
 
 _HOST_CACHE_BYTES = 4 * 2**30
@@ -74,14 +75,14 @@ def sample(model: Any, prompts: Tensor, length: int, seed: int, progress: bool) 
     tokens = torch.nn.functional.pad(prompts, (0, length - given)).to(model.device)
     # All the randomness is drawn first, so the text does not depend on how much memory is free.
     draws = torch.rand(count, length, generator=torch.Generator().manual_seed(seed)).to(model.device)
-    size = _batch_size(model, length)
+    size, keyword = _batch_size(model, length), cache_keyword(model)
     steps = [(start, position) for start in range(0, count, size) for position in range(given, length)]
     for start, position in track(steps, "Sampling text", progress):
         if position == given:
             cache, seen = _new_cache(model, length), 0
         rows = slice(start, start + size)
         new, seen = tokens[rows, seen:position], position
-        logits = model(input_ids=new, past_key_values=cache, use_cache=True, logits_to_keep=1).logits
+        logits = model(input_ids=new, use_cache=True, logits_to_keep=1, **{keyword: cache}).logits
         totals = logits[:, -1].softmax(-1, dtype=torch.float32).cumsum(-1)
         chosen = torch.searchsorted(totals, draws[rows, position, None] * totals[:, -1:])
         tokens[rows, position] = chosen[:, 0].clamp(max=totals.shape[1] - 1)

@@ -12,7 +12,7 @@ from blrinfer.eval.timing import time_in_turn
 from blrinfer.kernels.dispatch import plan_for
 from blrinfer.models.graphs import replaying, static_cache
 from blrinfer.models.summary import tensor_bytes
-from blrinfer.models.walk import compressed_layers
+from blrinfer.models.walk import cache_keyword, compressed_layers
 
 DECODE_PROMPT = 32
 DECODE_STEPS = 16  # in each timed round
@@ -40,12 +40,13 @@ def decode(model: Any, rounds: int, graph: bool, compiled: bool = False) -> Call
         cache, forward = static_cache(model, DECODE_PROMPT + DECODE_STEPS * rounds), replaying(forward)
     else:
         cache = DynamicCache(config=model.config)
-    token = model(input_ids=prompt, past_key_values=cache, use_cache=True, logits_to_keep=1).logits.argmax(-1)
+    caching = {cache_keyword(model): cache, "use_cache": True}
+    token = model(input_ids=prompt, **caching, logits_to_keep=1).logits.argmax(-1)
 
     def steps() -> Tensor:
         nonlocal token
         for _ in range(DECODE_STEPS):
-            logits = forward(input_ids=token, past_key_values=cache, use_cache=True).logits
+            logits = forward(input_ids=token, **caching).logits
             token = logits.argmax(-1)
         return logits
 

@@ -13,6 +13,7 @@ copier writes the columns that need no arithmetic: those of identity blocks and 
 
 import copy
 from functools import cache
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -37,7 +38,7 @@ _FIELDS = gl.constexpr(12)  # of a Job, with its four targets
 _tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 _tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 _barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-_Shared = gl.shared_memory_descriptor
+_Shared: TypeAlias = gl.shared_memory_descriptor
 _reinterpret = getattr(_Shared, "reinterpret", None) or _Shared._reinterpret
 
 

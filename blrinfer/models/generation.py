@@ -9,7 +9,7 @@ from transformers import TextStreamer
 
 from blrinfer.errors import BlrinferError
 from blrinfer.models.graphs import replaying, static_cache
-from blrinfer.models.walk import context_length
+from blrinfer.models.walk import cache_keyword, context_length
 
 # Below this the capture, and the first steps that come before it, are most of the run.
 _GRAPH_PAYS_FROM = 8
@@ -48,13 +48,12 @@ def generate(model: Any, prompt: Tensor, max_new_tokens: int, **options: Any) ->
     cache = static_cache(model, length) if max_new_tokens >= _GRAPH_PAYS_FROM else None
     if cache is None:
         return model.generate(prompt, **options)
+    options |= {cache_keyword(model): cache, "cache_implementation": None, "disable_compile": True}
     forward = model.forward
     with torch.cuda.device(model.device):
         model.forward = replaying(forward)
         try:
-            return model.generate(
-                prompt, past_key_values=cache, cache_implementation=None, disable_compile=True, **options
-            )
+            return model.generate(prompt, **options)
         finally:
             model.forward = forward
 

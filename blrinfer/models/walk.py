@@ -1,5 +1,6 @@
 """Finding a model's blocks and their linear layers by walking its modules, whatever the architecture."""
 
+import inspect
 from typing import Any
 
 from torch import Tensor, nn
@@ -52,6 +53,11 @@ def base_of(model: nn.Module) -> nn.Module:
 
 def context_length(config: Any) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def cache_keyword(model: nn.Module) -> str:
+    """The name of the model's argument for a key-value cache, which transformers has changed."""
+    return "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"
 
 
 def find_blocks(model: nn.Module) -> tuple[str, nn.ModuleList]:
