@@ -42,6 +42,10 @@ class Budget:
         self._spare += sum(share.values for share in shares)
         return [rank for share in shares for rank in share.ranks], self._spare
 
+    @property
+    def all_drawn(self) -> bool:
+        return not self._shares
+
     def spend(self, values: int) -> None:
         """Record values as spent, or give them back if negative."""
         self._spare -= values

@@ -35,6 +35,9 @@ class Fitter:
         price = fit_together(list(fits.values()), ranks, values, sweeps)
         if self.settings.chooses_grid:
             fits = {name: whole_if_better(fit, price) for name, fit in fits.items()}
+            if self.budget.all_drawn and all(len(fit.frames) == 1 for fit in fits.values()):
+                # No later layer can use what one tile saves over strips, so it goes into rank here.
+                fit_together(list(fits.values()), [], values, sweeps=1)
         self.budget.spend(sum(sum(fit.values) for fit in fits.values()))
         return fits
 
