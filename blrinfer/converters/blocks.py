@@ -9,12 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from blrinfer.errors import BlrinferError
-from blrinfer.models.devices import has_bfloat16, running_dtype
+from blrinfer.models.devices import bfloat16_pays, running_dtype
 from blrinfer.models.walk import find_blocks
 
 Hook = Callable[[str, Tensor, Tensor], None]  # called with a layer's name, its input and its output
-
-_WIDE = 256  # a narrower model gains nothing from bfloat16 on a CPU
 
 
 class Stop(Exception):
@@ -68,7 +66,7 @@ class Runner:
         # A GPU needs some millions of values in each operation to outlast the host's time to launch it.
         tokens = 2048 if self.device.type == "cpu" else min(2**13, max(2**12, 2**23 // self.hidden_size))
         self.batch_size = max(1, tokens // length)
-        self._half = has_bfloat16(self.device) and (self.device.type == "cuda" or self.hidden_size >= _WIDE)
+        self._half = bfloat16_pays(self.device, self.hidden_size)
         self.scratch_dtype = torch.bfloat16 if self._half else torch.float32
         self._length = length
         self._arguments: dict[int, list[tuple[tuple[Any, ...], dict[str, Any]]]] = {}

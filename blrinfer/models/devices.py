@@ -22,6 +22,11 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
 
 
+def bfloat16_pays(device: torch.device, hidden_size: int) -> bool:
+    """Whether to fit or train in mixed precision. On a CPU, a narrow model gains nothing from it."""
+    return has_bfloat16(device) and (device.type == "cuda" or hidden_size >= 256)
+
+
 def running_dtype(stored: torch.dtype | None, device: torch.device) -> torch.dtype | None:
     """The stored type, but float32 on a CPU that would have to emulate it."""
     native = stored == torch.bfloat16 and has_bfloat16(device)

@@ -24,7 +24,7 @@ def test_compress_reports_progress_sizes_and_divergence(run, dense_folder, tmp_p
 def test_output_is_replaced_only_when_asked_and_only_if_it_is_ours(run, dense_folder, copied, tmp_path):
     assert "--overwrite" in run("compress", dense_folder, "-o", copied, *QUICK)[2]
     assert run("compress", dense_folder, "-o", copied, "--overwrite", *QUICK)[0] == 0
-    assert json.loads(run("inspect", copied, "--json")[1])["keep"] > 0.78
+    assert json.loads(run("inspect", copied, "--json")[1])["keep"] > 0.79
     (tmp_path / "notes.txt").write_text("mine")
     assert "no blrinfer checkpoint" in run("compress", dense_folder, "-o", tmp_path, "--overwrite", *QUICK)[2]
     assert (tmp_path / "notes.txt").read_text() == "mine"

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import blrinfer
+from blrinfer.converters import blocks
 from blrinfer.converters.compress import convert
 from blrinfer.converters.settings import Method, Settings
 from blrinfer.models.summary import summarize
@@ -32,8 +33,8 @@ def test_stored_keep_is_at_most_the_one_asked_and_near_it(keep, structure, grid)
         tensors = {k: t for k, t in model.state_dict().items() if "_proj" in k}
         return sum(tensor.numel() * (2 if "neuron_order" in key else 1) for key, tensor in tensors.items())
 
-    # In a model this small, one tile's step of rank is more than 0.01.
-    assert keep - 0.02 <= values(model) / values(dense) <= keep
+    # In a model this small, one tile's step of rank can be more than 0.01.
+    assert keep - 0.015 <= values(model) / values(dense) <= keep
     assert summarize(model)["keep"] == values(model) / values(dense)
 
 
@@ -126,3 +127,9 @@ def test_without_a_global_price_every_layer_keeps_the_same_share():
     model = converted(structure="lowrank", two_sided=False, global_price=False, correct_drift=False, refine_epochs=0)
     # A step of rank is up to 0.375 of a layer this small, and what one layer leaves goes to the next.
     assert all(abs(layer["keep"] - 0.6) < 0.375 for layer in summarize(model)["layers"])
+
+
+def test_mixed_precision_is_nearly_as_good_as_float32(monkeypatch):
+    exact = divergence(converted())
+    monkeypatch.setattr(blocks, "bfloat16_pays", lambda *_: True)
+    assert exact != divergence(converted()) < 1.2 * exact

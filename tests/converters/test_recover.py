@@ -6,13 +6,13 @@ import torch
 from accelerate.state import AcceleratorState
 
 import blrinfer
-from blrinfer.converters.recovery import train
+from blrinfer.converters.recovery import student, train
 from blrinfer.converters.recovery.state import State
 from blrinfer.models.summary import inspect
 from tests import tiny
 from tests.kernels.cases import relative_error
 
-QUICK = ("--steps", 40, "--seq-len", 32, "--batch-size", 8, "--device", "cpu")
+QUICK = ("--steps", 40, "--seq-len", 32, "--batch-size", 8, "--rate", 0.1, "--device", "cpu")
 SCANT = tiny.QUICK | {"samples": 2, "seq_len": 16}
 
 
@@ -54,6 +54,14 @@ def test_own_text_with_continuations_and_gradient_checkpointing(run, checkpoint,
     assert inspect(tmp_path / "plain")["report"]["recoveries"][0]["windows"] == [2000 // 32 - 3 + 100, 32]
     assert gain(tmp_path / "plain") < 1
     torch.testing.assert_close(logits(tmp_path / "checkpointed"), logits(tmp_path / "plain"))
+
+
+def test_mixed_precision_keeps_the_statistics_in_float32(run, checkpoint, tmp_path, monkeypatch):
+    types, damped = set(), student.damped
+    monkeypatch.setattr(student, "damped", lambda moment, share: types.add(moment.dtype) or damped(moment, share))
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    run("recover", checkpoint, "-o", tmp_path / "out", *QUICK)
+    assert types == {torch.float32} and gain(tmp_path / "out") < 0.8
 
 
 def test_never_returns_a_worse_model(run, checkpoint, tmp_path):

@@ -20,15 +20,15 @@ from blrinfer.errors import BlrinferError
 from blrinfer.eval.quality import evaluate
 from blrinfer.eval.text import source_name, window_length
 from blrinfer.models import checkpoint
-from blrinfer.models.devices import has_bfloat16, pick_device
+from blrinfer.models.devices import bfloat16_pays, pick_device
 from blrinfer.models.summary import inspect
 
 _STATISTICS_TOKENS = 2**16
 
 
-def _accelerator(device: torch.device) -> Accelerator:
-    """bfloat16 on a GPU that has it, unless `accelerate launch` names another precision."""
-    half = device.type == "cuda" and has_bfloat16(device)
+def _accelerator(device: torch.device, config: Any) -> Accelerator:
+    """bfloat16 where it pays, unless `accelerate launch` names another precision."""
+    half = bfloat16_pays(device, config.get_text_config().hidden_size)
     precision = os.environ.get("ACCELERATE_MIXED_PRECISION") or ("bf16" if half else "no")
     if device.index:
         os.environ.setdefault("ACCELERATE_TORCH_DEVICE", str(device))
@@ -61,8 +61,9 @@ def recover(
     if not teacher_name:
         raise BlrinferError(f"{folder} does not say which model it was made from; name that with --teacher")
     checkpoint.check_destination(output, overwrite, source=folder)
-    accelerator = _accelerator(pick_device(device))
-    settings = _with_defaults(settings, checkpoint.load_config(folder), accelerator.device.type == "cpu")
+    config = checkpoint.load_config(folder)
+    accelerator = _accelerator(pick_device(device), config)
+    settings = _with_defaults(settings, config, accelerator.device.type == "cpu")
     assert settings.steps and settings.seq_len and settings.batch_size
     run = {
         **{name: value for name, value in asdict(settings).items() if name != "gradient_checkpointing"},

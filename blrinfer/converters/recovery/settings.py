@@ -14,7 +14,9 @@ class Recovery:
     samples: int | None = None  # windows that the teacher samples
     seq_len: int | None = None
     batch_size: int | None = None  # windows a step, for each process
-    rate: float = 0.6  # Adam's peak step times sqrt(steps), in units of the RMS error that explains the divergence
+    # Adam's peak step, in units of the RMS error that explains the divergence. All layers move at once, so a deep
+    # model overshoots at a step that suits one block.
+    rate: float = 0.01
     gradient_checkpointing: bool = False
     seed: int = 0
 

@@ -59,11 +59,12 @@ def _whiten(
 ) -> dict[str, Tiled]:
     """The layers' tiles, in the frames of G and H over the batches of all processes."""
     sums: dict[str, Tensor] = {}
-    dtype = torch.bfloat16 if accelerator.mixed_precision == "bf16" and model.device.type == "cuda" else torch.float32
+    dtype = torch.bfloat16 if accelerator.mixed_precision == "bf16" else torch.float32
 
     def add(name: str, side: str, tensor: Tensor) -> None:
         for number, part in enumerate(tensor.detach().split(getattr(shells[name].tiling, side), -1)):
-            accumulate(sums, f"{name} {side} {number}", moment(part, part, dtype))
+            with torch.autocast(part.device.type, enabled=False):  # a moment rounded to 16 bits is not definite
+                accumulate(sums, f"{name} {side} {number}", moment(part, part, dtype))
 
     def note(name: str, x: Tensor, y: Tensor) -> None:
         add(name, "widths", x)

@@ -76,7 +76,7 @@ def distil(
     assert steps is not None and size is not None
     # In whitened coordinates the divergence is about half the squared error.
     values = sum(layer.weight.numel() for layer in student.tiles.layers.values())
-    rate = settings.rate * math.sqrt(2 * max(start, 0) / values / steps)
+    rate = settings.rate * math.sqrt(2 * max(start, 0) / values)
     best = _Best(student)
     accelerator.register_for_checkpointing(best)
     model, optimizer = accelerator.prepare(student, optimizer_for(student.tiles, rate))
