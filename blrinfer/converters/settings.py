@@ -10,11 +10,10 @@ STRUCTURES = ("auto", "tlr", "lowrank")
 
 @dataclass(frozen=True)
 class Method:
-    """Users get the defaults. The quality study changes them, for its baselines and to show what each does."""
+    """Users get the defaults. The quality study changes some of them, for its baselines."""
 
     two_sided: bool = True  # weigh errors by the loss's gradients as well as by the inputs
     global_price: bool = True  # otherwise every layer keeps the same share
-    sort_neurons: bool = True
     correct_drift: bool = True
     strips: int = 4  # at most; more than four pivoted strips would not fit the Hopper kernel
     sweeps: int = 4

@@ -60,7 +60,7 @@ def start_fit(
 def _sorts_neurons(settings: Settings, block: nn.Module, wiring: Wiring, hidden_size: int) -> bool:
     shapes = (weight_of(block.get_submodule(name)).shape for name in wiring.names)
     tilings = (settings.tiling(height, width, hidden_size) for height, width in shapes)
-    return settings.method.sort_neurons and any(len(t.heights) * len(t.widths) > 1 for t in tilings)
+    return any(len(t.heights) * len(t.widths) > 1 for t in tilings)
 
 
 def survey(runner: Runner, tokens: Tensor, settings: Settings, scratch: Scratch, progress: bool) -> list[BlockSurvey]:

@@ -32,11 +32,6 @@ def measure_ceilings(device: torch.device, dtype: torch.dtype) -> Ceilings:
     return Ceilings(2 * side**3 / seconds["gemm"], 2 * source.nbytes / seconds["copy"])
 
 
-def dense_work(shape: tuple[int, int], tokens: int, itemsize: int) -> Work:
-    values = shape[0] * shape[1]
-    return Work(2 * tokens * values, itemsize * (values + tokens * sum(shape)))
-
-
 def tlr_work(layout: TLRLayout, tokens: int, itemsize: int) -> Work:
     """Operations without padding. Bytes count the intermediate twice: it is written, then read."""
     values = sum(tile.rank * (tile.outer_shape[1] + tile.inner_shape[1]) for tile in layout.tiles)
