@@ -1,31 +1,35 @@
-"""Time every candidate configuration of each stage, beside the one that the shipped rules choose.
+"""Time a layer with other configurations, beside those that the shipped rules choose.
 
 python kernels/tune.py --out tuning.json
 
-In decoding, the two stages overlap and compete for shared memory, so confirm a change with bench.py.
+The two stages overlap and compete for shared memory, so they are timed together: one is varied while the other stays
+at the best found so far.
 """
 
 import argparse
-import json
 import multiprocessing
 import os
+from collections.abc import Iterable
 from functools import partial
 from itertools import product
 from pathlib import Path
 
 import torch
 from layers import GRIDS, LLAMA_3_8B, copies_for, layout_of
+from torch import Tensor
 
+from blrinfer.eval.results import machine, write_results
+from blrinfer.eval.synthetic import random_matrix
 from blrinfer.eval.timing import captured, time_in_turn
-from blrinfer.kernels import reference, tuning
-from blrinfer.kernels.dispatch import Plan, StageKernel, card_of
-from blrinfer.kernels.hopper import HopperStage
-from blrinfer.kernels.portable import PortableStage
-from blrinfer.kernels.tables import JOB_WIDTHS, Placed
-from blrinfer.kernels.tuning import HopperConfig, PortableConfig
+from blrinfer.kernels import tuning
+from blrinfer.kernels.dispatch import Plan, card_of, route_for
+from blrinfer.kernels.launch import Variant
+from blrinfer.kernels.tables import JOB_WIDTHS
+from blrinfer.kernels.tuning import Config, HopperConfig, PortableConfig
 
-Config = PortableConfig | HopperConfig
-DTYPE = torch.bfloat16
+Pair = tuple[Config, Config]
+DEVICE, DTYPE = torch.device("cuda", 0), torch.bfloat16
+VARIANT = Variant(DEVICE, DTYPE, bias=False)
 SHAPES = (*LLAMA_3_8B, (1024, 4096))
 
 # Each candidate with the least and the most tokens at which it is worth timing.
@@ -36,76 +40,84 @@ CANDIDATES: list[tuple[Config, int, int]] = [
     (PortableConfig(16, 128, 64, 4, 5, 1, 256), 1, 16),
     *((PortableConfig(64, 32, k, 4, 4, 1, 1024), 17, 256) for k in (128, 256)),
     *((PortableConfig(64, 64, k, 4, 5, 1, 512), 17, 256) for k in (64, 128)),
-    (PortableConfig(128, 128, 64, 8, 3), 256, 4096),
-    (PortableConfig(128, 128, 64, 4, 3), 1024, 4096),
-    (PortableConfig(128, 256, 32, 8, 4), 1024, 4096),
+    (PortableConfig(128, 128, 64, 8, 3), 256, 2**20),
+    (PortableConfig(128, 256, 32, 8, 4), 1024, 2**20),
     *((HopperConfig(width), 64, 2**20 if width > 1 else 1024) for width in JOB_WIDTHS),
+    (None, 17, 2**20),
 ]
 
 
-def kernel_for(placed: Placed, config: Config) -> StageKernel | None:
-    if isinstance(config, PortableConfig):
-        return PortableStage(placed, config, True, DTYPE)
-    return HopperStage(placed, config, card_of(torch.device("cuda")).processors, DTYPE) if placed.jobs else None
+def operands(plan: Plan, tokens: int, copies: int) -> list[tuple[Tensor | None, ...]]:
+    (height, width), random = plan.layout.shape, partial(torch.randn, dtype=DTYPE, device=DEVICE)
+    _, outer, inner = random_matrix(plan.layout, DTYPE, DEVICE)
+    shared = (None, random(tokens, plan.rank), random(tokens, height), plan.new_table(DEVICE))
+    return [(random(tokens, width), inner.clone(), outer.clone(), *shared) for _ in range(copies)]
 
 
-def operands(placed: Placed, tokens: int, copies: int) -> list[tuple[torch.Tensor | None, ...]]:
-    stage, random = placed.stage, partial(torch.randn, dtype=DTYPE, device="cuda")
-    sources, targets = random(copies, tokens, stage.source_width), random(copies, tokens, stage.target_width)
-    return list(zip(sources, random(copies, stage.values) / 32, [None] * copies, targets, strict=True))
+def plans(args: argparse.Namespace) -> list[tuple[str, Plan]]:
+    both = product(args.grids.split(","), SHAPES)
+    return [(f"{shape[1]}->{shape[0]} {grid}", Plan(layout_of(shape, grid, args.keep))) for grid, shape in both]
 
 
-def plans(grids: list[str], keep: float) -> list[tuple[str, Plan]]:
-    return [(f"{s[1]}->{s[0]} {grid}", Plan(layout_of(s, grid, keep))) for grid, s in product(grids, SHAPES)]
+def candidates(tokens: int, hopper: bool) -> list[Config]:
+    """The portable path is tuned on its own kernel alone."""
+    fitting = (config for config, least, most in CANDIDATES if least <= tokens <= most)
+    return [config for config in fitting if hopper or isinstance(config, PortableConfig)]
 
 
-def build(grids: list[str], keep: float, config: Config) -> None:
+def build(args: argparse.Namespace, config: Config) -> None:
     """Run a candidate once on every stage, which leaves its variants in Triton's disk cache."""
-    for _, plan in plans(grids, keep):
-        for placed in (plan.first, plan.second):
-            if kernel := kernel_for(placed, config):
-                kernel(*operands(placed, 16, 1)[0], plan.new_table("cuda"))
+    for _, plan in plans(args):
+        route_for(plan, (config, config), not args.portable, VARIANT).run(*operands(plan, 16, 1)[0])
     torch.cuda.synchronize()
 
 
-def time_stage(placed: Placed, table: torch.Tensor, tokens: int) -> dict[str, float]:
-    stage = placed.stage
-    sets = operands(placed, tokens, copies_for(2 * (stage.values + tokens * (stage.source_width + stage.target_width))))
-    graphs = {"torch": captured(partial(reference.run, stage, *tensors) for tensors in sets)}
-    target = sets[0][-1]
-    expected = target.float()
-    for config, least, most in CANDIDATES:
-        if least <= tokens <= most and (kernel := kernel_for(placed, config)):
+def search(plan: Plan, tokens: int, hopper: bool) -> dict[Pair, float]:
+    """Microseconds for each pair that was tried. The first is the rules' choice."""
+    sets = operands(plan, tokens, copies_for(2 * (plan.layout.values + tokens * sum(plan.layout.shape))))
+    route_for(plan, (None, None), False, VARIANT).run(*sets[-1])
+    target = sets[-1][-2]
+    expected, graphs = target.float(), {}
+
+    def timed(pairs: Iterable[Pair]) -> dict[Pair, float]:
+        for pair in pairs:
             target.fill_(torch.nan)
-            graphs[repr(config)] = captured(partial(kernel, *tensors, table) for tensors in sets)
-            error = (target - expected).norm() / expected.norm()
-            if not error < 5e-3:
-                raise RuntimeError(f"{config} is wrong at {tokens} tokens: relative error {error:.3g}")
-    return {name: 1e6 * s / len(sets) for name, s in time_in_turn(graphs, table.device, rounds=5).items()}
+            graphs[pair] = captured(partial(route_for(plan, pair, hopper, VARIANT).run, *tensors) for tensors in sets)
+            graphs[pair]()
+            if not (error := (target - expected).norm() / expected.norm()) < 6e-3:
+                raise RuntimeError(f"{pair} is wrong at {tokens} tokens: relative error {error:.3g}")
+        return {pair: 1e6 * seconds / len(sets) for pair, seconds in time_in_turn(graphs, DEVICE, rounds=5).items()}
+
+    times = timed([tuning.configs(plan.first, plan.second, tokens, card_of(DEVICE).processors, hopper, hopper)])
+    for first in (True, False):
+        best = [c._replace(overlap=False) if isinstance(c, HopperConfig) else c for c in min(times, key=times.get)]
+        times = timed((c, best[1]) if first else (best[0], c) for c in candidates(tokens, hopper))
+    if hopper and tokens >= 1024 and not plan.first.copy_count:
+        times = timed((HopperConfig(width, True), HopperConfig(4, True)) for width in JOB_WIDTHS[:-1])
+    return times
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", default="1,16,32,64,128,256,512,1024,2048,4096")
+    parser.add_argument("--tokens", default="1,16,17,65,129,257,513,1024,2048,4096")
     parser.add_argument("--grids", default=",".join(GRIDS))
     parser.add_argument("--keep", type=float, default=0.5)
+    parser.add_argument("--portable", action="store_true", help="tune the path of cards before Hopper")
     parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_args()
-    grids, counts = args.grids.split(","), [int(n) for n in args.tokens.split(",")]
+    counts, hopper = [int(n) for n in args.tokens.split(",")], not args.portable
 
-    needed = [config for config, least, most in CANDIDATES if any(least <= n <= most for n in counts)]
+    needed = list(dict.fromkeys(config for tokens in counts for config in candidates(tokens, hopper)))
     with multiprocessing.get_context("spawn").Pool(min(len(needed), os.cpu_count() or 1)) as pool:
-        pool.map(partial(build, grids, args.keep), needed, chunksize=1)
+        pool.map(partial(build, args), needed, chunksize=1)
 
-    processors, rows = card_of(torch.device("cuda")).processors, []
-    for (name, plan), tokens in product(plans(grids, args.keep), counts):
-        for number, placed in enumerate((plan.first, plan.second), 1):
-            times = time_stage(placed, plan.new_table("cuda"), tokens)
-            best, chosen = min(times, key=times.get), repr(tuning.hopper_config(placed, tokens, processors))
-            rule = f"{times[chosen]:.1f}" if chosen in times else "no candidate"
-            print(f"{name}, stage {number}, {tokens} tokens: rule {rule}, best {times[best]:.1f} us, {best}")
-            rows.append({"layer": name, "stage": number, "tokens": tokens, "microseconds": times})
-        args.out.write_text(json.dumps(rows))
+    rows = []
+    for (name, plan), tokens in product(plans(args), counts):
+        times = search(plan, tokens, hopper)
+        rule, best = next(iter(times)), min(times, key=times.get)
+        print(f"{name}, {tokens} tokens: rule {times[rule]:.1f} us, best {times[best]:.1f} us with {best}")
+        rows.append({"layer": name, "tokens": tokens, "microseconds": {repr(pair): t for pair, t in times.items()}})
+    write_results(args.out, machine(), rows)
 
 
 if __name__ == "__main__":

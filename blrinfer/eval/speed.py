@@ -69,7 +69,7 @@ def kernels_used(model: Any, tokens: int) -> dict[str, int]:
     for layer in compressed_layers(model).values():
         plan, factor = plan_for(layer.layout.key), layer.outer
         count = min(tokens, plan.run_length(factor.itemsize))
-        names.update(step.name for step in plan.steps(count, factor.device, factor.dtype, layer.bias is not None))
+        names.update(plan.route(count, factor.device, factor.dtype, layer.bias is not None).names)
     return dict(names)
 
 

@@ -14,13 +14,17 @@ from blrinfer.errors import BlrinferError
 from blrinfer.formats.layout import TLRLayout, round_up
 from blrinfer.kernels import reference, tuning
 from blrinfer.kernels.grouped import GroupedStage
-from blrinfer.kernels.plan import stages
+from blrinfer.kernels.launch import Variant
+from blrinfer.kernels.plan import Stage, stages
 from blrinfer.kernels.tables import Placed, place
+from blrinfer.kernels.tuning import Config, HopperConfig, PortableConfig
 
 BACKENDS = ("auto", "triton", "triton-portable", "cublas", "torch")
 WORKSPACE_BYTES = 256 * 2**20
 
-StageKernel = Callable[[Tensor, Tensor, Tensor | None, Tensor, Tensor], None]
+# Activations are contiguous, and may have any leading dimensions.
+StageKernel = Callable[[Tensor, Tensor, Tensor | None, Tensor, Tensor], None]  # source, factor, bias, target, table
+LayerKernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor, Tensor, Tensor], None]
 
 
 class Card(NamedTuple):
@@ -30,11 +34,11 @@ class Card(NamedTuple):
     processors: int
 
 
-class Step(NamedTuple):
-    """A stage's kernel, called with (source, factor, bias, target, table), and its name for reports."""
+class Route(NamedTuple):
+    """Each stage's back end by name, and the call of both: (source, inner, outer, bias, middle, target, table)."""
 
-    name: str
-    run: StageKernel
+    names: tuple[str, str]
+    run: LayerKernel
 
 
 @cache
@@ -70,33 +74,68 @@ def _obstacle(backend: str, device: torch.device, dtype: torch.dtype) -> str | N
     return None
 
 
-def _triton_step(placed: Placed, tokens: int, card: Card, portable: bool, variant: object) -> Step:
+def in_turn(first: StageKernel, second: StageKernel) -> LayerKernel:
+    def run(x: Tensor, inner: Tensor, outer: Tensor, bias: Tensor | None, z: Tensor, y: Tensor, table: Tensor) -> None:
+        first(x, inner, None, z, table)
+        second(z, outer, bias, y, table)
+
+    return run
+
+
+def _on_matrices(stage: Stage, kernel: StageKernel) -> StageKernel:
+    def run(source: Tensor, factor: Tensor, bias: Tensor | None, target: Tensor, table: Tensor) -> None:
+        tokens = source.shape[:-1].numel()
+        kernel(source.view(tokens, stage.source_width), factor, bias, target.view(tokens, stage.target_width), table)
+
+    return run
+
+
+def _stage_kernel(placed: Placed, config: Config, overlap: bool, variant: Variant) -> tuple[str, StageKernel]:
+    stage = placed.stage
+    if config is None:
+        return "torch", _on_matrices(stage, lambda *tensors: reference.run(stage, *tensors[:4]))
     # Imported here, because Triton is slow to import and exists on Linux alone.
-    from blrinfer.kernels.portable import PortableStage
+    if isinstance(config, PortableConfig):
+        from blrinfer.kernels.portable import PortableStage
 
-    if portable or card.major != 9:
-        config = tuning.portable_config(placed.stage, tokens, card.processors)
-        return Step("triton-portable", PortableStage(placed, config, False, variant))
-    choice = tuning.hopper_config(placed, tokens, card.processors)
-    if isinstance(choice, tuning.PortableConfig):
-        return Step("triton", PortableStage(placed, choice, True, variant))
+        return "triton" if overlap else "triton-portable", PortableStage(placed, config, overlap, variant)
 
-    from blrinfer.kernels.hopper import HopperStage
+    from blrinfer.kernels.hopper.stage import HopperStage
 
-    return Step("triton-hopper", HopperStage(placed, choice, card.processors, variant))
+    card = card_of(variant.device)
+    assert card is not None
+    return "triton-hopper", HopperStage(placed, config, card.processors, variant)
 
 
-def _step(placed: Placed, tokens: int, backend: str, device: torch.device, dtype: torch.dtype, bias: bool) -> Step:
-    stage, card = placed.stage, card_of(device)
-    obstacle = _obstacle(backend.replace("auto", "triton"), device, dtype)
+def route_for(plan: "Plan", configs: tuple[Config, Config], hopper: bool, variant: Variant) -> Route:
+    """`hopper` allows what only that card can do. A stage without a configuration runs in plain torch."""
+    first_name, first = _stage_kernel(plan.first, configs[0], hopper, variant._replace(bias=False))
+    second_name, second = _stage_kernel(plan.second, configs[1], hopper, variant)
+    if isinstance(configs[0], HopperConfig) and configs[0].overlap:
+        from blrinfer.kernels.hopper.stage import HopperStage, overlapped
+
+        assert isinstance(first, HopperStage) and isinstance(second, HopperStage)
+        return Route((first_name, second_name), overlapped(first, second))
+    return Route((first_name, second_name), in_turn(first, second))
+
+
+def _choose(plan: "Plan", tokens: int, backend: str, variant: Variant) -> Route:
+    card, both = card_of(variant.device), (plan.first, plan.second)
+    obstacle = _obstacle(backend.replace("auto", "triton"), variant.device, variant.dtype)
     if obstacle and backend != "auto":
         raise BlrinferError(f"BLRINFER_BACKEND={backend} cannot run: {obstacle}")
     if backend == "cublas":
-        return Step("cublas", GroupedStage(placed, dtype))
-    plain = backend == "auto" and tuning.prefers_cublas(stage, tokens)
-    if backend == "torch" or obstacle or plain or card is None or not stage.products:
-        return Step("torch", lambda source, factor, bias, out, _: reference.run(stage, source, factor, bias, out))
-    return _triton_step(placed, tokens, card, backend == "triton-portable", (device, dtype, bias))
+        kernels = (_on_matrices(placed.stage, GroupedStage(placed, variant.dtype)) for placed in both)
+        return Route(("cublas", "cublas"), in_turn(*kernels))
+    if backend == "torch" or obstacle or card is None or not plan.rank:
+        return route_for(plan, (None, None), False, variant)
+    hopper = card.major == 9 and backend != "triton-portable"
+    if hopper and variant not in plan.built:
+        from blrinfer.kernels.hopper.stage import build_all
+
+        build_all([(plan.first, variant._replace(bias=False)), (plan.second, variant)])
+        plan.built.add(variant)
+    return route_for(plan, tuning.configs(*both, tokens, card.processors, hopper, backend == "auto"), hopper, variant)
 
 
 class Plan:
@@ -107,7 +146,8 @@ class Plan:
         self.table: list[int] = []
         self.first, self.second = (place(stage, self.table) for stage in stages(layout))
         self.rank = self.first.stage.target_width
-        self._steps: dict[tuple[object, ...], tuple[Step, Step]] = {}
+        self.built: set[Variant] = set()
+        self._routes: dict[tuple[object, ...], Route] = {}
 
     def new_table(self, device: torch.device | str) -> Tensor:
         return torch.tensor(self.table, dtype=torch.int64, device=device)
@@ -116,12 +156,11 @@ class Plan:
         """The most tokens that go through both stages together, which bounds the intermediate."""
         return max(1, WORKSPACE_BYTES // (max(1, self.rank) * itemsize * 1024)) * 1024
 
-    def steps(self, tokens: int, device: torch.device, dtype: torch.dtype, bias: bool) -> tuple[Step, Step]:
-        tokens = round_up(tokens, 16 if tokens <= 128 else 128)
-        key = (tokens, requested_backend(), device, dtype)
-        found = self._steps.get((key, bias))
+    def route(self, tokens: int, device: torch.device, dtype: torch.dtype, bias: bool) -> Route:
+        key = (round_up(tokens, 16 if tokens <= 128 else 128), requested_backend(), device, dtype, bias)
+        found = self._routes.get(key)
         if found is None:
-            found = self._steps[key, bias] = _step(self.first, *key, False), _step(self.second, *key, bias)
+            found = self._routes[key] = _choose(self, key[0], key[1], Variant(device, dtype, bias))
         return found
 
 

@@ -5,11 +5,21 @@ than a decode kernel runs. The kernels here specialize on their constants alone,
 compiled kernel and call it directly.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
+_NO_HOOKS = (None, None, None)  # a profiler's metadata, and its calls before and after a launch
 _compiled: dict[tuple[Any, ...], Any] = {}
+_built: set[tuple[Any, ...]] = set()
+
+
+class Variant(NamedTuple):
+    """What selects a kernel's compiled code, beside its constants."""
+
+    device: torch.device
+    dtype: torch.dtype
+    bias: bool
 
 
 class Launcher:
@@ -22,11 +32,17 @@ class Launcher:
         self._key = (kernel, self._tail, tuple(options.items()), variant)
         self.compiled = _compiled.get(self._key)
 
+    def build(self, *args: Any) -> None:
+        """Compile for arguments of these types, so that the first call only has to load the code."""
+        if self._key not in _built:
+            self.kernel.warmup(*args, grid=(1,), **self.constants, **self.options)
+            _built.add(self._key)
+
     def __call__(self, programs: int, device: int, *args: Any) -> None:
         if self.compiled is None:
             # The interpreter returns None, and so comes this way every time.
             self.compiled = self.kernel[(programs,)](*args, **self.constants, **self.options)
             _compiled[self._key] = self.compiled
         else:
-            stream = torch._C._cuda_getCurrentRawStream(device)
-            self.compiled[programs, 1, 1](*args, *self._tail, stream=stream)
+            kernel, stream = self.compiled, torch._C._cuda_getCurrentRawStream(device)
+            kernel.run(programs, 1, 1, stream, kernel.function, kernel.packed_metadata, *_NO_HOOKS, *args, *self._tail)

@@ -20,12 +20,12 @@ def _vector_ready(tensor: Tensor) -> Tensor:
 def _check(plan: Plan, x: Tensor, outer: Tensor, inner: Tensor, bias: Tensor | None, table: Tensor) -> None:
     """The kernels follow the table without looking at the tensors' sizes, so those are checked here."""
     layout, dtype, device = plan.layout, x.dtype, x.device
-    if x.shape[-1] != layout.shape[1]:
-        raise BlrinferError(f"the input has {x.shape[-1]} features, and the layer takes {layout.shape[1]}")
+    if x.size(-1) != layout.shape[1]:
+        raise BlrinferError(f"the input has {x.size(-1)} features, and the layer takes {layout.shape[1]}")
     for tensor, size in ((outer, layout.outer_size), (inner, layout.inner_size), (bias, layout.shape[0])):
         if tensor is None:
             continue
-        if tensor.dtype != dtype or tensor.device != device:
+        if tensor.dtype is not dtype or tensor.device != device:
             raise BlrinferError(f"the input is {dtype} on {device}, the layer {tensor.dtype} on {tensor.device}")
         if tensor.numel() != size:
             raise BlrinferError(f"the layer has a tensor of {tensor.numel()} values where its ranks need {size}")
@@ -34,30 +34,26 @@ def _check(plan: Plan, x: Tensor, outer: Tensor, inner: Tensor, bias: Tensor | N
 
 
 def _run(x: Tensor, outer: Tensor, inner: Tensor, bias: Tensor | None, table: Tensor, key: str) -> Tensor:
-    device = x.device
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
+    """A decode step without a CUDA graph waits for this function, so the usual path makes no views."""
+    device, dtype = x.device, x.dtype
+    if x.is_cuda and device.index != torch._C._cuda_getDevice():
         with torch.cuda.device(device):
             return _run(x, outer, inner, bias, table, key)
     plan = plan_for(key)
     _check(plan, x, outer, inner, bias, table)
-    out_features, in_features = plan.layout.shape
-    source = _vector_ready(x).view(-1, in_features)
-    outer, inner = _vector_ready(outer), _vector_ready(inner)
+    x, outer, inner = _vector_ready(x), _vector_ready(outer), _vector_ready(inner)
     bias = None if bias is None else _vector_ready(bias)
-    tokens, length = source.shape[0], plan.run_length(x.itemsize)
-    y = x.new_empty((*x.shape[:-1], out_features))
-    target = y.view(tokens, out_features)
+    out_features, in_features = plan.layout.shape
+    tokens, length = x.numel() // in_features, plan.run_length(dtype.itemsize)
+    y = x.new_empty(*x.shape[:-1], out_features)
     # Each call has its own intermediate from torch's allocator, so threads and streams share nothing.
-    middle = x.new_empty((min(tokens, length), plan.rank))
-    for start in range(0, tokens, length):
-        count = min(length, tokens - start)
-        first, second = plan.steps(count, device, x.dtype, bias is not None)
-        if count == tokens:
-            rows, z, out = source, middle, target
-        else:
-            rows, z, out = source[start : start + count], middle[:count], target[start : start + count]
-        first.run(rows, inner, None, z, table)
-        second.run(z, outer, bias, out, table)
+    middle = x.new_empty(min(tokens, length), plan.rank)
+    if tokens > length:
+        for rows, out in zip(x.view(tokens, -1).split(length), y.view(tokens, -1).split(length), strict=True):
+            route = plan.route(len(rows), device, dtype, bias is not None)
+            route.run(rows, inner, outer, bias, middle[: len(rows)], out, table)
+    elif tokens:
+        plan.route(tokens, device, dtype, bias is not None).run(x, inner, outer, bias, middle, y, table)
     return y
 
 
@@ -97,7 +93,7 @@ _operator.register_autograd(_backward, setup_context=_save)
 
 def tlr_linear(x: Tensor, outer: Tensor, inner: Tensor, bias: Tensor | None, table: Tensor, key: str) -> Tensor:
     """x: [..., in_features] -> [..., out_features]. `key` is the layout's, and `table` its plan's."""
-    kind = x.device.type
+    kind = "cuda" if x.is_cuda else x.device.type
     if kind != "meta" and torch.is_autocast_enabled(kind) and x.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(kind)
         x, outer, inner = x.to(dtype), outer.to(dtype), inner.to(dtype)

@@ -1,6 +1,5 @@
 """A stage as one Triton kernel that runs on any card from Ampere on. It also serves decoding on Hopper."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -117,6 +116,8 @@ def portable_stage(
     WHOLE_STEPS: tl.constexpr,
     OVERLAP: tl.constexpr,
     PREFETCH: tl.constexpr,
+    CLAMP: tl.constexpr,
+    _GROUP: tl.constexpr,
 ) -> None:
     group, within = tl.program_id(0) // (_GROUP * blocks), tl.program_id(0) % (_GROUP * blocks)
     group_size = tl.minimum(tl.cdiv(tokens, BLOCK_M) - group * _GROUP, _GROUP)
@@ -142,13 +143,20 @@ def portable_stage(
         gdc_wait()
         gdc_launch_dependents()
 
-    source_rows = source + rows.to(tl.int64) * _aligned(source_stride, GRANULE)
+    if CLAMP:
+        # Reading some rows twice costs a large block less than masks in its loop.
+        read_rows, read_columns = tl.minimum(rows, tokens - 1), tl.where(column_mask, columns, columns % GRANULE)
+        read_columns = tl.max_contiguous(tl.multiple_of(read_columns, GRANULE), GRANULE)
+        left_mask, right_mask = tl.full([BLOCK_M], 1, tl.int1), tl.full([BLOCK_N], 1, tl.int1)
+    else:
+        read_rows, read_columns, left_mask, right_mask = rows, columns, row_mask, column_mask
+    source_rows = source + read_rows.to(tl.int64) * _aligned(source_stride, GRANULE)
     left = source_rows + source_column
     if INNER:
-        right = panel + columns.to(tl.int64) * depth
-        total = _multiply(left, right, row_mask, column_mask, depth, 1, BLOCK_K, SPLIT, WHOLE_STEPS)
+        right = panel + read_columns.to(tl.int64) * depth
+        total = _multiply(left, right, left_mask, right_mask, depth, 1, BLOCK_K, SPLIT, WHOLE_STEPS)
     else:
-        total = _multiply(left, panel + columns, row_mask, column_mask, depth, width, BLOCK_K, SPLIT, WHOLE_STEPS)
+        total = _multiply(left, panel + read_columns, left_mask, right_mask, depth, width, BLOCK_K, SPLIT, WHOLE_STEPS)
 
     if CARRY:
         carry = _aligned(tl.load(product + 5).to(tl.int32), GRANULE)
@@ -183,6 +191,8 @@ class PortableStage:
             "WHOLE_STEPS": stage.granule % config.block_k == 0,
             "OVERLAP": overlap,
             "PREFETCH": config.prefetch if overlap else 0,
+            "CLAMP": config.clamp,
+            "_GROUP": config.group,
         }
         options = {"num_warps": config.warps, "num_stages": config.stages, "launch_pdl": overlap}
         self.launcher = Launcher(portable_stage, constants, options, variant)
@@ -197,9 +207,11 @@ class PortableStage:
             self._blocks,
         )
 
-    def __call__(
-        self, source: Tensor, factor: Tensor, bias: Tensor | None, target: Tensor, table: torch.Tensor
-    ) -> None:
-        tokens = source.shape[0]
-        programs = -(-tokens // self._block_m) * self._blocks
-        self.launcher(programs, source.get_device(), source, factor, bias, target, table, tokens, *self._sizes)
+    def __call__(self, source: Tensor, factor: Tensor, bias: Tensor | None, target: Tensor, table: Tensor) -> None:
+        launcher, sizes = self.launcher, self._sizes
+        tokens = target.numel() // sizes[1]
+        tensors: tuple[Tensor | int | None, ...] = (source, factor, bias, target, table)
+        if launcher.compiled is not None:  # given a tensor, Triton asks the driver about its address on every call
+            offsets = None if bias is None else bias.data_ptr()
+            tensors = (source.data_ptr(), factor.data_ptr(), offsets, target.data_ptr(), table.data_ptr())
+        launcher(-(-tokens // self._block_m) * self._blocks, source.get_device(), *tensors, tokens, *sizes)

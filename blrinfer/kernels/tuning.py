@@ -23,10 +23,13 @@ class PortableConfig(NamedTuple):
     stages: int
     split: int = 1  # warps that share the depth between them
     prefetch: int = 0  # depth to fetch into L2 while the kernel before this one ends
+    clamp: bool = False
+    group: int = 16
 
 
 class HopperConfig(NamedTuple):
     width: float  # which list of jobs
+    overlap: bool = False  # stage 2 may start before stage 1 has ended; the same for both
 
     @property
     def chunks(self) -> int:
@@ -36,6 +39,17 @@ class HopperConfig(NamedTuple):
     @property
     def slots(self) -> int:
         return {4: 4, 2: 6, 1: 8}[self.chunks]
+
+    @property
+    def block_rows(self) -> int:
+        """Tokens in a TMA block. The narrowest jobs also serve inputs of fewer than 128."""
+        return HOPPER_BLOCK_M // 2 if self.chunks == 1 else HOPPER_BLOCK_M
+
+
+Config = PortableConfig | HopperConfig | None  # None is plain torch
+
+_SQUARE = PortableConfig(64, 64, 64, 4, 5, 1, 512)
+_NARROW = PortableConfig(64, 32, 128, 4, 4, 1, 1024)
 
 
 def _blocks(stage: Stage, tokens: int, config: PortableConfig) -> int:
@@ -58,15 +72,16 @@ def portable_config(stage: Stage, tokens: int, processors: int) -> PortableConfi
             # Half the depth a step makes this one fit. Inner panels would then be read in runs of only 64 bytes.
             (PortableConfig(128, 256, 32, 8, 4), np.inf if stage.inner or tokens <= 64 else 1.8),
             (PortableConfig(128, 128, 64, 8, 3), 0.7 if tokens > 64 else np.inf),
-            (PortableConfig(64, 64, 64, 4, 5, 1, 512), 0.7),
-            (PortableConfig(64, 32, 128, 4, 4, 1, 1024), 0),
+            (_SQUARE, 0.7),
+            (_NARROW, 0),
         ]
     return next(config for config, share in ladder if _blocks(stage, tokens, config) >= share * processors)
 
 
-def row_group(row_blocks: int) -> int:
+def row_group(row_blocks: int, overlap: bool) -> int:
     """Token blocks that take each job together. Their inputs should stay in the L2 cache for the next job."""
-    return -(-row_blocks // -(-row_blocks // 32))
+    groups = max(2, -(-row_blocks // 16)) if overlap else -(-row_blocks // 32)
+    return -(-row_blocks // groups)
 
 
 # Microseconds on a busy H100, by chunks: for one step of a job, and for the job's result.
@@ -84,30 +99,75 @@ def _job_times(placed: Placed, config: HopperConfig) -> np.ndarray:
 def predicted_time(placed: Placed, config: HopperConfig, tokens: int, processors: int) -> float:
     """The time of the multiprocessor that ends last, when items are dealt out as the kernel deals them."""
     times, row_blocks = _job_times(placed, config), -(-tokens // HOPPER_BLOCK_M)
-    group = row_group(row_blocks)
+    group = row_group(row_blocks, config.overlap)
     parts = [times.repeat(min(group, row_blocks - first)) for first in range(0, row_blocks, group)]
     idle = np.zeros(-len(times) * row_blocks % (2 * processors))
     there, back = np.concatenate([*parts, idle]).reshape(-1, 2, processors).sum(0)
     return float((there + back[::-1]).max())
 
 
+def _items(placed: Placed, width: float, tokens: int) -> int:
+    return -(-tokens // HOPPER_BLOCK_M) * len(placed.jobs[width].jobs) if placed.jobs else 0
+
+
 def hopper_config(placed: Placed, tokens: int, processors: int) -> HopperConfig | PortableConfig:
     stage = placed.stage
     # The Hopper kernel's narrowest jobs are 128 tokens by one chunk, and too few of those leave the card idle.
-    if placed.jobs and tokens > 64 and -(-tokens // HOPPER_BLOCK_M) * len(placed.jobs[1].jobs) > processors // 4:
+    if tokens > 64 and _items(placed, 1, tokens) > processors // 5:
         return min(map(HopperConfig, placed.jobs), key=lambda c: predicted_time(placed, c, tokens, processors))
     config = portable_config(stage, tokens, processors)
-    # With few blocks and a long depth, only the larger shared memory keeps enough loads in flight.
-    if (
-        config.block_m == 64
-        and _blocks(stage, tokens, config) <= processors
-        and stage.values >= 2048 * stage.target_width
-    ):
+    # Few blocks need the larger shared memory to keep enough loads in flight. It leaves no room for the next kernel
+    # to start beside them, which counts for more in a small stage.
+    if config.block_m == 64 and _blocks(stage, tokens, config) <= processors and stage.values > 5e6:
         return config._replace(block_k=2 * config.block_k)
     return config
 
 
-def prefers_cublas(stage: Stage, tokens: int) -> bool:
-    """One GEMM goes to cuBLAS, which can split a long depth. With few tokens that pays for adding a carry too."""
-    single = len(stage.joined) == 1 and stage.joined[0].depth > 0
-    return single and tokens > DECODE_TOKENS and (not stage.joined[0].carry or tokens <= 256)
+def _is_one_gemm(stage: Stage) -> bool:
+    return len(stage.joined) == 1 and stage.joined[0].depth > 0
+
+
+def _prefers_cublas(placed: Placed, tokens: int, processors: int, hopper: bool) -> bool:
+    """One GEMM goes to cuBLAS, which can split a long depth and has more shapes of block."""
+    # For a narrow result of three or four token blocks, cuBLAS's choice is a poor one.
+    narrow = hopper and 256 < tokens <= 512 and processors // 2 < _items(placed, 1, tokens) <= processors
+    return _is_one_gemm(placed.stage) and tokens > DECODE_TOKENS and not narrow
+
+
+def _overlap_pays(first: Placed, second: Placed, tokens: int, processors: int, cublas: bool) -> bool:
+    """Stage 1 must end raggedly, and stage 2 have items to fill the gaps. The copier takes no part in the order."""
+    waves = [_items(placed, 4, tokens) / processors for placed in (first, second)]
+    if cublas and (_is_one_gemm(first.stage) or _is_one_gemm(second.stage)) and (tokens <= 3072 or waves[0] < 1.5):
+        return False
+    return waves[0] > 1 and waves[1] >= 2 and not first.copy_count and tokens > HOPPER_BLOCK_M
+
+
+def _overlapped(first: Placed, second: Placed, tokens: int, processors: int) -> tuple[HopperConfig, HopperConfig]:
+    row_blocks, wide = -(-tokens // HOPPER_BLOCK_M), HopperConfig(4, True)
+    later = _job_times(second, wide).sum() / processors
+
+    def predicted(config: HopperConfig) -> float:
+        """Either every multiprocessor stays busy, or the last group waits for the end of stage 1."""
+        busy = row_blocks * (_job_times(first, config).sum() / processors + later)
+        return max(busy, predicted_time(first, config, tokens, processors) + row_group(row_blocks, True) * later)
+
+    return min((HopperConfig(width, True) for width in first.jobs), key=predicted), wide
+
+
+def configs(
+    first: Placed, second: Placed, tokens: int, processors: int, hopper: bool, cublas: bool
+) -> tuple[Config, Config]:
+    """`hopper` allows the kernels that need that card, and `cublas` plain GEMMs."""
+    if hopper and _overlap_pays(first, second, tokens, processors, cublas):
+        return _overlapped(first, second, tokens, processors)
+
+    def alone(placed: Placed) -> Config:
+        if cublas and _prefers_cublas(placed, tokens, processors, hopper):
+            return None
+        if hopper:
+            return hopper_config(placed, tokens, processors)
+        return portable_config(placed.stage, tokens, processors)
+
+    one, two = alone(first), alone(second)
+    # After cuBLAS the narrow block is erratic: up to 15% slower at some token counts, and never much faster.
+    return one, _SQUARE if hopper and one is None and two == _NARROW else two

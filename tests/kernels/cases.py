@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from blrinfer.eval.synthetic import random_matrix
 from blrinfer.formats.layout import TLRLayout
-from blrinfer.kernels.dispatch import plan_for
+from blrinfer.kernels.dispatch import in_turn, plan_for
 from blrinfer.kernels.linear import tlr_linear
 
 # Relative RMS error. The intermediate and the output are each rounded once, which gives about 0.6 of these.
@@ -80,13 +80,14 @@ class Case:
     def __call__(self, x):
         return tlr_linear(x, self.matrix.outer, self.matrix.inner, self.bias, self.table, self.layout.key)
 
-    def run_stages(self, x, first, second):
-        """Run two stage kernels into buffers of NaN, so that a column that is not written shows."""
+    def run_layer(self, x, kernel):
+        """Run into buffers of NaN, so that a column that is not written, or is read too soon, shows."""
         middle, y = (x.new_full((len(x), n), torch.nan) for n in (self.plan.rank, self.layout.shape[0]))
-        if self.plan.rank:
-            first(x, self.matrix.inner, None, middle, self.table)
-        second(middle, self.matrix.outer, self.bias, y, self.table)
+        kernel(x, self.matrix.inner, self.matrix.outer, self.bias, middle, y, self.table)
         return y
+
+    def run_stages(self, x, first, second):
+        return self.run_layer(x, in_turn(first if self.plan.rank else lambda *_: None, second))
 
     def check(self, x, y):
         exact = self.matrix._replace(outer=self.matrix.outer.double(), inner=self.matrix.inner.double())

@@ -87,7 +87,7 @@ def test_decode_kernel_overlaps_launches_on_hopper(first, monkeypatch):
 @pytest.mark.parametrize("width", [1, 2, 4])
 @pytest.mark.parametrize(("name", "first"), [("aligned-inner-pivots", True), ("aligned-outer-pivots", False)])
 def test_hopper_kernel_keeps_its_multiplications_in_flight(name, first, width, monkeypatch):
-    from blrinfer.kernels.hopper import HopperStage
+    from blrinfer.kernels.hopper.stage import HopperStage
 
     case, config = Case(ALIGNED[name], torch.bfloat16), tuning.HopperConfig(width)
     kernel = build(monkeypatch, 90, case, first, lambda placed: HopperStage(placed, config, 132, None))

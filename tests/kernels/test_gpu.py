@@ -7,6 +7,7 @@ import torch
 
 from blrinfer.errors import BlrinferError
 from blrinfer.eval.synthetic import varied_layout
+from blrinfer.eval.timing import captured
 from blrinfer.formats.grid import Grid
 from blrinfer.kernels import dispatch
 from blrinfer.kernels.tables import JOB_WIDTHS
@@ -26,8 +27,7 @@ def backend(request, monkeypatch):
 
 def check_stages(case, tokens):
     x = case.input(tokens)
-    first, second = case.plan.steps(tokens, x.device, x.dtype, case.bias is not None)
-    case.check(x, case.run_stages(x, first.run, second.run))
+    case.check(x, case.run_layer(x, case.plan.route(tokens, x.device, x.dtype, case.bias is not None).run))
 
 
 @pytest.mark.parametrize(("dtype", "bias"), [(torch.bfloat16, False), (torch.float16, True)], ids=str)
@@ -48,18 +48,52 @@ def test_large_layers(shape, grid, pivoted, backend):
         check_stages(case, tokens)
 
 
+def hopper_stages(case, config, processors):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs Hopper")
+    from blrinfer.kernels.hopper.stage import HopperStage
+
+    stages = ((case.plan.first, False), (case.plan.second, True))
+    return [HopperStage(placed, config, processors, (case.table.device, case.dtype, bias)) for placed, bias in stages]
+
+
 @pytest.mark.parametrize("width", JOB_WIDTHS)
 @pytest.mark.parametrize("name", ALIGNED)
 def test_hopper_kernel_with_many_jobs_a_program(name, width):
-    if torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("needs Hopper")
-    from blrinfer.kernels.hopper import HopperStage
+    case = Case(ALIGNED[name], torch.float16, "cuda")
+    for tokens in (128 * 19 + 1, 129, 127, 65, 3):
+        x = case.input(tokens)
+        case.check(x, case.run_stages(x, *hopper_stages(case, HopperConfig(width), 7)))
+
+
+@pytest.mark.parametrize("processors", [7, 100])
+@pytest.mark.parametrize("width", [4, 2, 1])
+@pytest.mark.parametrize("name", ["aligned-grid", "aligned-outer-pivots", "aligned-inner-pivots"])
+def test_overlapped_stages_with_many_jobs_never_read_too_soon(name, width, processors):
+    """With fewer programs than multiprocessors, stage 2 starts the moment that stage 1 lets it."""
+    from blrinfer.kernels.hopper.stage import overlapped
 
     case = Case(ALIGNED[name], torch.float16, "cuda")
-    x, config = case.input(128 * 19 + 1), HopperConfig(width)
-    stages = ((case.plan.first, False), (case.plan.second, True))
-    first, second = (HopperStage(placed, config, 7, (x.device, x.dtype, bias)) for placed, bias in stages)
-    case.check(x, case.run_stages(x, first, second))
+    kernel = overlapped(*hopper_stages(case, HopperConfig(width, overlap=True), processors))
+    for tokens in (129, 128 * 19 + 1, 128 * 40):
+        x, results = case.input(tokens), []
+        case.check(x, expected := case.run_layer(x, kernel))
+        captured([lambda x=x, results=results: results.append(case.run_layer(x, kernel))] * 8)()
+        assert all(torch.equal(result, expected) for result in results)
+
+
+def test_a_new_length_compiles_no_hopper_kernel():
+    case = Case(varied_layout(4096, 4096, Grid(2, 2), 0.5), torch.float16, "cuda")
+    hopper_stages(case, HopperConfig(4), 1)
+    from blrinfer.kernels.hopper.kernel import hopper_stage
+
+    case(case.input(1))
+    compiled = hopper_stage.device_caches[0][0]
+    before = set(compiled)
+    for tokens in (100, 300, 600, 1000, 4000):
+        assert case.plan.route(tokens, case.table.device, case.dtype, True).names == ("triton-hopper",) * 2
+        case(case.input(tokens))
+    assert set(compiled) == before
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
@@ -94,7 +128,7 @@ def test_cuda_graph_with_no_host_synchronisation(tokens, backend):
 def test_chain_of_layers_sees_each_output_whole(backend):
     """Each kernel may start before the last has ended, and buffers are reused at once."""
     case = Case(varied_layout(4096, 4096, Grid(4, 4), 0.5), torch.bfloat16, "cuda", bias=False)
-    for tokens in (1, 100, 1025):
+    for tokens in (1, 100, 1025, 4099):
         x = y = case.input(tokens)
         with torch.no_grad():
             for _ in range(20):

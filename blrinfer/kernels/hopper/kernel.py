@@ -1,6 +1,4 @@
-"""A stage as one persistent, warp-specialized kernel for Hopper, in Triton's Gluon dialect.
-
-Groups of warps walk the same list of jobs and share a ring of shared-memory slots:
+"""The kernel. Groups of warps work through the same items and share a ring of shared-memory slots:
 
 - the loader fills one slot for each step of a job's depth, by TMA;
 - two multipliers take 64 tokens each, then write their results into one more slot of the ring;
@@ -11,28 +9,30 @@ what a stage needs and a dense GEMM does not: its depth is a rank, often only 8 
 copier writes the columns that need no arithmetic: those of identity blocks and of empty tile rows.
 """
 
-import copy
-from functools import cache
 from typing import TypeAlias
 
-import torch
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from blrinfer.kernels.launch import Launcher
-from blrinfer.kernels.tables import CHUNK, MAX_MATRICES, Placed
-from blrinfer.kernels.tuning import HOPPER_BLOCK_M, HopperConfig, row_group
+from blrinfer.kernels.hopper.schedule import (
+    instruction,
+    locate,
+    next_item,
+    post,
+    receive,
+    release_next_kernel,
+    wait_for_source,
+)
+from blrinfer.kernels.tables import CHUNK
+from blrinfer.kernels.tuning import HOPPER_BLOCK_M
 
 _M = gl.constexpr(HOPPER_BLOCK_M)
 _HALF = gl.constexpr(HOPPER_BLOCK_M // 2)
 _CHUNK = gl.constexpr(CHUNK)
 _SOURCE_BYTES = gl.constexpr(HOPPER_BLOCK_M * CHUNK * 2)
 _PANEL_BYTES = gl.constexpr(CHUNK * CHUNK * 2)
-_FIELDS = gl.constexpr(12)  # of a Job, with its four targets
 
 # Triton renamed these after 3.6.
 _tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
@@ -40,35 +40,6 @@ _tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_globa
 _barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 _Shared: TypeAlias = gl.shared_memory_descriptor
 _reinterpret = getattr(_Shared, "reinterpret", None) or _Shared._reinterpret
-
-
-@gluon.jit
-def _instruction(TEXT: gl.constexpr) -> None:
-    gl.inline_asm_elementwise(TEXT, "=r", [], dtype=gl.int32, is_pure=False, pack=1)
-
-
-@gluon.jit
-def _turns(schedule: gl.tuple) -> gl.tensor:
-    """How many items this program has. Items are dealt out left to right, then right to left, and so on."""
-    _, count, row_blocks, _ = schedule
-    whole = count * row_blocks // gl.num_programs(0)
-    return whole + (_item(whole) < count * row_blocks).to(gl.int32)
-
-
-@gluon.jit
-def _item(turn: gl.tensor) -> gl.tensor:
-    seat = gl.where(turn % 2 == 0, gl.program_id(0), gl.num_programs(0) - 1 - gl.program_id(0))
-    return turn * gl.num_programs(0) + seat
-
-
-@gluon.jit
-def _job(schedule: gl.tuple, turn: gl.tensor) -> gl.tuple:
-    """The job's fields and the first token of this program's item in a turn."""
-    jobs, count, row_blocks, group = schedule
-    item = _item(turn)
-    first, within = item // (group * count) * group, item % (group * count)
-    size = gl.minimum(row_blocks - first, group)
-    return jobs + within // size * _FIELDS, (first + within % size) * _M
 
 
 @gluon.jit
@@ -91,7 +62,7 @@ def _view(buffers: _Shared, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> _Share
 
 @gluon.jit
 def _result_buffer(
-    buffers: gl.tuple, slot: gl.tensor, INDEX: gl.constexpr, ROWS: gl.constexpr = _M, PART: gl.constexpr = 0
+    buffers: gl.tuple, slot: gl.tensor, INDEX: gl.constexpr, ROWS: gl.constexpr, PART: gl.constexpr
 ) -> _Shared:
     """Where one chunk of a result waits to be stored. A slot has room for three, the spare takes a fourth."""
     sources, panels, spare = buffers
@@ -107,11 +78,21 @@ def _result_buffer(
 
 
 @gluon.jit
+def _first_rows(token: gl.tensor, tokens: gl.tensor, ROWS: gl.constexpr) -> gl.tuple:
+    """Where each TMA block of an item starts. With two, the second can move back, so that 64 tokens are in bounds."""
+    if ROWS == _M:
+        rows = (token,)
+    else:
+        rows = (token, gl.minimum(token + ROWS, gl.maximum(tokens - ROWS, 0)))  # type: ignore[assignment]
+    return rows
+
+
+@gluon.jit
 def _load_steps(
     source: tma.tensor_descriptor,
     matrix: tma.tensor_descriptor,
     job: gl.tensor,
-    token: gl.tensor,
+    rows: gl.tuple,
     ring: gl.tuple,
     last: gl.tensor,
     phases: gl.tensor,
@@ -128,7 +109,9 @@ def _load_steps(
         mbarrier.wait(free.index(slot), phases >> slot & 1)
         for chunk in gl.static_range(most):
             mbarrier.expect(arrival, _SOURCE_BYTES + (chunk + 1) * _PANEL_BYTES, pred=chunks == chunk + 1)
-        _tma_load(source, [token, depth + step * _CHUNK], arrival, sources.index(slot))
+        for part in gl.static_range(len(rows)):
+            buffer = _view(sources, _M // len(rows), _CHUNK).index(slot * len(rows) + part)
+            _tma_load(source, [rows[part], depth + step * _CHUNK], arrival, buffer)
         for chunk in gl.static_range(most):
             if INNER:
                 corner = [row + chunk * _CHUNK, step * _CHUNK]
@@ -143,24 +126,32 @@ def _loader(
     source: tma.tensor_descriptor,
     matrices: gl.tuple,
     schedule: gl.tuple,
+    overlap: gl.tuple,
+    work: gl.tuple,
     ring: gl.tuple,
     INNER: gl.constexpr,
     CHUNKS: gl.constexpr,
 ) -> None:
     buffers, free, filled, _, stored = ring
-    # Every access to the source and the target, but the copier's, comes after a load. So one wait orders them.
-    _instruction("griddepcontrol.wait; // $0")
-    _instruction("griddepcontrol.launch_dependents; // $0")
-    last, phases = gl.to_tensor(0), gl.to_tensor(0)  # one bit for each slot, which flips when it is used
-    for turn in range(_turns(schedule)):
-        job, token = _job(schedule, turn)
-        carry, carry_from, which = _field(job, 2), _field(job, 4), _field(job, 5)
+    table, tokens, mailbox = work
+    early, counter = overlap
+    # `phases` has one bit for each slot, which flips when the slot is used.
+    turn, last, phases = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
+    at, token = locate(schedule, gl.program_id(0))
+    while token < tokens:
+        job, rows = table + at, _first_rows(token, tokens, source.block_shape[0])
+        steps, carry, carry_from, which = _field(job, 0), _field(job, 2), _field(job, 4), _field(job, 5)
+        wait_for_source(token, early, INNER)
+        if INNER:
+            gl.store(counter, 0, mask=(early > 0) & (turn + gl.program_id(0) == 0))
+        post(mailbox, turn, at, token)
         for index in gl.static_range(len(matrices)):
             if which == index:
-                phases = _load_steps(source, matrices[index], job, token, ring, last, phases, INNER)
+                phases = _load_steps(source, matrices[index], job, rows, ring, last, phases, INNER)
+        item = next_item(turn + 1, counter, early, INNER)
 
         # The result's slot. Carried columns are loaded into it, and the product is added to them there.
-        last = _slot(last, _field(job, 0), free.shape[0])
+        last = _slot(last, steps, free.shape[0])
         arrival = filled.index(last)
         phases ^= 1 << last
         mbarrier.wait(free.index(last), phases >> last & 1)
@@ -170,8 +161,14 @@ def _loader(
             for chunk in gl.static_range(CHUNKS):
                 mbarrier.expect(arrival, (chunk + 1) * _SOURCE_BYTES, pred=carry == chunk + 1)
             for chunk in gl.static_range(CHUNKS):
-                corner = [token, carry_from + chunk * _CHUNK]
-                _tma_load(source, corner, arrival, _result_buffer(buffers, last, chunk), pred=carry > chunk)
+                for part in gl.static_range(len(rows)):
+                    buffer = _result_buffer(buffers, last, chunk, _M // len(rows), part)
+                    _tma_load(source, [rows[part], carry_from + chunk * _CHUNK], arrival, buffer, pred=carry > chunk)
+
+        turn += 1
+        at, token = locate(schedule, item)
+    wait_for_source(token, early, INNER)
+    post(mailbox, turn, at, token)
 
 
 @gluon.jit
@@ -266,16 +263,18 @@ def _multiply_job(
 @gluon.jit
 def _multiplier(
     bias: gl.tensor,
-    schedule: gl.tuple,
+    work: gl.tuple,
     ring: gl.tuple,
     INNER: gl.constexpr,
     CARRY: gl.constexpr,
     CHUNKS: gl.constexpr,
     PART: gl.constexpr,
 ) -> None:
-    last, phases = gl.to_tensor(0), gl.to_tensor(0)
-    for turn in range(_turns(schedule)):
-        job, _ = _job(schedule, turn)
+    table, tokens, mailbox = work
+    turn, last, phases = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
+    at, token = receive(mailbox, turn, 4)
+    while token < tokens:
+        job = table + at
         steps, chunks = _field(job, 0), _field(job, 1)
         extras = (job, _field(job, 2) if CARRY else None, bias)
         # Each width is straight-line code. With a branch while the accumulator is live, ptxas runs out of
@@ -284,23 +283,40 @@ def _multiplier(
             if gl.maximum(chunks, (CHUNKS + 1) // 2) == width:
                 phases = _multiply_job(steps, extras, ring, last, phases, INNER, PART, width)
         last = _slot(last, steps, ring[1].shape[0])
+        turn += 1
+        at, token = receive(mailbox, turn, 4)
 
 
 @gluon.jit
-def _storer(target: tma.tensor_descriptor, schedule: gl.tuple, ring: gl.tuple, CHUNKS: gl.constexpr) -> None:
+def _storer(
+    target: tma.tensor_descriptor,
+    early: gl.tensor,
+    work: gl.tuple,
+    ring: gl.tuple,
+    INNER: gl.constexpr,
+    CHUNKS: gl.constexpr,
+) -> None:
     buffers, free, _, written, stored = ring
-    slot = gl.to_tensor(0)
-    for turn in range(_turns(schedule)):
-        job, token = _job(schedule, turn)
+    table, tokens, mailbox = work
+    turn, slot = gl.to_tensor(0), gl.to_tensor(0)
+    at, token = receive(mailbox, turn, 1)
+    while token < tokens:
+        release_next_kernel(token, early, INNER)
+        job, rows = table + at, _first_rows(token, tokens, target.block_shape[0])
         steps, chunks = _field(job, 0), _field(job, 1)
         slot = _slot(slot, steps, free.shape[0])
         mbarrier.wait(written, turn % 2)
         for chunk in gl.static_range(CHUNKS):
             if chunks > chunk:
-                _tma_store(target, [token, _field(job, 8 + chunk)], _result_buffer(buffers, slot, chunk))
+                for part in gl.static_range(len(rows)):
+                    buffer = _result_buffer(buffers, slot, chunk, _M // len(rows), part)
+                    _tma_store(target, [rows[part], _field(job, 8 + chunk)], buffer)
         tma.store_wait(0)
         mbarrier.arrive(free.index(slot), count=2)
         mbarrier.arrive(stored)
+        turn += 1
+        at, token = receive(mailbox, turn, 1)
+    release_next_kernel(token, early, INNER)
 
 
 @gluon.jit
@@ -312,7 +328,7 @@ def _copier(source: gl.tensor, target: gl.tensor, bias: gl.tensor, copies: gl.tu
     columns = gl.arange(0, _CHUNK, gl.SliceLayout(0, layout))[None, :]
     # Every term is written as a multiple of a chunk, from which the compiler sees that it may use vector loads.
     source_width, target_width = source_width // _CHUNK * _CHUNK, target_width // _CHUNK * _CHUNK
-    _instruction("griddepcontrol.wait; // $0")
+    instruction("griddepcontrol.wait; // $0")
     for item in range(gl.program_id(0), count * gl.cdiv(tokens, _HALF), gl.num_programs(0)):
         entry, token = listed + item % count * 2, (item // count * _HALF).to(gl.int64)
         start, end = _field(entry, 0), _field(entry, 1) // _CHUNK * _CHUNK
@@ -332,9 +348,10 @@ def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> _Shared:
     return barriers
 
 
-@gluon.jit(
-    do_not_specialize=["jobs_at", "count", "group", "copies_at", "copy_count", "tokens", "source_width", "target_width"]
-)
+_SIZES = ("tokens", "group", "early", "jobs_at", "count", "copies_at", "copy_count", "source_width", "target_width")
+
+
+@gluon.jit(do_not_specialize=_SIZES)
 def hopper_stage(
     source: tma.tensor_descriptor,
     target: tma.tensor_descriptor,
@@ -346,8 +363,10 @@ def hopper_stage(
     target_start: gl.tensor,
     bias: gl.tensor,
     table: gl.tensor,
+    counter: gl.tensor,
     tokens: gl.int32,
     group: gl.int32,
+    early: gl.int32,
     jobs_at: gl.int32,
     count: gl.int32,
     copies_at: gl.int32,
@@ -370,79 +389,19 @@ def hopper_stage(
     )
     # Free and filled, for each slot; then written and stored, for the result.
     ring = (buffers, _barriers(SLOTS, 2), _barriers(SLOTS, 1), _barriers(1, 2).index(0), _barriers(1, 1).index(0))
+    letters = gl.allocate_shared_memory(gl.int64, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
+    work = (table, tokens, (letters, _barriers(2, 1)))
     hopper.fence_async_shared()
-    schedule = (table + jobs_at, count, gl.cdiv(tokens, _M), group)
+    schedule = (tokens, group, jobs_at, count)
     copies = (table + copies_at, copy_count, tokens, source_width, target_width)
     gl.warp_specialize(
         [
-            (_multiplier, (bias, schedule, ring, INNER, CARRY, CHUNKS, 0)),
-            (_multiplier, (bias, schedule, ring, INNER, CARRY, CHUNKS, 1)),
+            (_multiplier, (bias, work, ring, INNER, CARRY, CHUNKS, 0)),
+            (_multiplier, (bias, work, ring, INNER, CARRY, CHUNKS, 1)),
             (_copier, (source_start, target_start, bias, copies)),
-            (_loader, (source, matrices, schedule, ring, INNER, CHUNKS)),
-            (_storer, (target, schedule, ring, CHUNKS)),
+            (_loader, (source, matrices, schedule, (early, counter), work, ring, INNER, CHUNKS)),
+            (_storer, (target, early, work, ring, INNER, CHUNKS)),
         ],
         [4, 2, 1, 1],
         [216, 72, 72, 72],
     )
-
-
-@cache
-def _template(dtype: torch.dtype, rows: int) -> TensorDescriptor:
-    layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
-    return TensorDescriptor.from_tensor(torch.empty(rows, CHUNK, dtype=dtype, device="cpu"), [rows, CHUNK], layout)
-
-
-def _descriptor(base: Tensor, rows: int, columns: int, block_rows: int) -> TensorDescriptor:
-    # The constructor repeats checks that the plan has made, and they cost as much as the launch.
-    descriptor = copy.copy(_template(base.dtype, block_rows))
-    descriptor.base, descriptor.shape, descriptor.strides = base, [rows, columns], [columns, 1]
-    return descriptor
-
-
-class HopperStage:
-    """One stage, bound to one configuration of the kernel."""
-
-    def __init__(self, placed: Placed, config: HopperConfig, processors: int, variant: object) -> None:
-        stage, listed = placed.stage, placed.jobs[config.width]
-        constants = {
-            "INNER": stage.inner,
-            "CARRY": any(job.carry for job in listed.jobs),
-            "CHUNKS": config.chunks,
-            "SLOTS": config.slots,
-        }
-        options = {"num_warps": 4, "launch_pdl": True}
-        self.launcher = Launcher(hopper_stage, constants, options, (variant, len(placed.matrices) > 1))
-        self._matrices, self._processors = placed.matrices, processors
-        self._work = max(len(listed.jobs), placed.copy_count)
-        self._sizes = (
-            listed.at,
-            len(listed.jobs),
-            placed.copies_at,
-            placed.copy_count,
-            stage.source_width,
-            stage.target_width,
-        )
-
-    def __call__(self, source: Tensor, factor: Tensor, bias: Tensor | None, target: Tensor, table: Tensor) -> None:
-        tokens = source.shape[0]
-        row_blocks = -(-tokens // HOPPER_BLOCK_M)
-        matrices = [
-            _descriptor(factor[offset:] if offset else factor, rows, columns, CHUNK)
-            for offset, rows, columns in self._matrices
-        ]
-        unused = [matrices[0] if len(matrices) > 1 else None] * (MAX_MATRICES - len(matrices))
-        self.launcher(
-            min(self._processors, self._work * row_blocks),
-            source.get_device(),
-            _descriptor(source, tokens, source.shape[1], HOPPER_BLOCK_M),
-            _descriptor(target, tokens, target.shape[1], HOPPER_BLOCK_M),
-            *matrices,
-            *unused,
-            source,
-            target,
-            bias,
-            table,
-            tokens,
-            row_group(row_blocks),
-            *self._sizes,
-        )

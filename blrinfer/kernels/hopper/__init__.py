@@ -1,0 +1,1 @@
+"""A stage as one persistent, warp-specialized kernel for Hopper, in Triton's Gluon dialect."""

@@ -1,0 +1,109 @@
+"""Launching the kernel."""
+
+import copy
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import torch
+import triton
+from torch import Tensor
+from triton.experimental.gluon.language import NVMMASharedLayout
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from blrinfer.kernels.hopper.kernel import hopper_stage
+from blrinfer.kernels.launch import Launcher, Variant
+from blrinfer.kernels.tables import CHUNK, MAX_MATRICES, Placed
+from blrinfer.kernels.tuning import HOPPER_BLOCK_M, HopperConfig, row_group
+
+
+@cache
+def _template(dtype: torch.dtype, rows: int) -> TensorDescriptor:
+    layout = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
+    return TensorDescriptor.from_tensor(torch.empty(rows, CHUNK, dtype=dtype, device="cpu"), [rows, CHUNK], layout)
+
+
+def _descriptor(base: Tensor, rows: int, columns: int, block_rows: int) -> TensorDescriptor:
+    # The constructor repeats checks that the plan has made, and they cost as much as the launch.
+    descriptor = copy.copy(_template(base.dtype, block_rows))
+    descriptor.base, descriptor.shape, descriptor.strides = base, [rows, columns], [columns, 1]
+    return descriptor
+
+
+class HopperStage:
+    """One stage, bound to one configuration of the kernel."""
+
+    def __init__(self, placed: Placed, config: HopperConfig, processors: int, variant: object) -> None:
+        stage, listed = placed.stage, placed.jobs[config.width]
+        constants = {
+            "INNER": stage.inner,
+            "CARRY": any(job.carry for job in listed.jobs),
+            "CHUNKS": config.chunks,
+            "SLOTS": config.slots,
+        }
+        options = {"num_warps": 4, "launch_pdl": True}
+        self.launcher = Launcher(hopper_stage, constants, options, (variant, len(placed.matrices) > 1))
+        self._config, self._matrices, self._processors = config, placed.matrices, processors
+        self._work = max(len(listed.jobs), placed.copy_count)
+        self._lists = (listed.at, len(listed.jobs), placed.copies_at, placed.copy_count)
+        self._widths = (stage.source_width, stage.target_width)
+
+    def _arguments(
+        self, source: Tensor, factor: Tensor, bias: Tensor | None, target: Tensor, table: Tensor, counter: Tensor | None
+    ) -> tuple[object, ...]:
+        config, (source_width, target_width) = self._config, self._widths
+        tokens = source.numel() // source_width
+        row_blocks = -(-tokens // HOPPER_BLOCK_M)
+        group = row_group(row_blocks, config.overlap)
+        early = 0 if counter is None else (row_blocks - 1) // group * group * HOPPER_BLOCK_M
+        matrices = [
+            _descriptor(factor[offset:] if offset else factor, rows, columns, CHUNK)
+            for offset, rows, columns in self._matrices
+        ]
+        return (
+            _descriptor(source, tokens, source_width, config.block_rows),
+            _descriptor(target, tokens, target_width, config.block_rows),
+            *matrices,
+            *[matrices[0] if len(matrices) > 1 else None] * (MAX_MATRICES - len(matrices)),
+            *(source, target, bias, table, table if counter is None else counter),
+            *(tokens, group, early, *self._lists, *self._widths),
+        )
+
+    def __call__(
+        self,
+        source: Tensor,
+        factor: Tensor,
+        bias: Tensor | None,
+        target: Tensor,
+        table: Tensor,
+        counter: Tensor | None = None,
+    ) -> None:
+        """Two stages overlap if they are given one `counter`, which the first sets and the second draws from."""
+        row_blocks = -(-source.numel() // (self._widths[0] * HOPPER_BLOCK_M))
+        programs = min(self._processors, self._work * row_blocks)
+        self.launcher(programs, source.get_device(), *self._arguments(source, factor, bias, target, table, counter))
+
+    def build(self, dtype: torch.dtype, bias: bool) -> None:
+        values, table = (torch.empty(0, dtype=kind, device="cpu") for kind in (dtype, torch.int64))
+        self.launcher.build(
+            *self._arguments(values.new_empty(self._widths[0]), values, values if bias else None, values, table, None)
+        )
+
+
+def overlapped(first: HopperStage, second: HopperStage) -> Callable[..., None]:
+    """A layer's two stages as one call."""
+
+    def run(x: Tensor, inner: Tensor, outer: Tensor, bias: Tensor | None, z: Tensor, y: Tensor, table: Tensor) -> None:
+        counter = table.new_empty(1)
+        first(x, inner, None, z, table, counter)
+        second(z, outer, bias, y, table, counter)
+
+    return run
+
+
+def build_all(stages: Iterable[tuple[Placed, Variant]]) -> None:
+    """Compile, side by side, every variant that some token count may need. Each takes seconds."""
+    with ThreadPoolExecutor() as pool, triton.AsyncCompileMode(pool):
+        for placed, variant in stages:
+            for width in placed.jobs.keys() & {4, 2, 1}:
+                HopperStage(placed, HopperConfig(width), 1, variant).build(variant.dtype, variant.bias)
