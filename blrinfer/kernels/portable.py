@@ -116,8 +116,6 @@ def portable_stage(
     WHOLE_STEPS: tl.constexpr,
     OVERLAP: tl.constexpr,
     PREFETCH: tl.constexpr,
-    CLAMP: tl.constexpr,
-    _GROUP: tl.constexpr,
 ) -> None:
     group, within = tl.program_id(0) // (_GROUP * blocks), tl.program_id(0) % (_GROUP * blocks)
     group_size = tl.minimum(tl.cdiv(tokens, BLOCK_M) - group * _GROUP, _GROUP)
@@ -143,7 +141,7 @@ def portable_stage(
         gdc_wait()
         gdc_launch_dependents()
 
-    if CLAMP:
+    if BLOCK_M >= 128:
         # Reading some rows twice costs a large block less than masks in its loop.
         read_rows, read_columns = tl.minimum(rows, tokens - 1), tl.where(column_mask, columns, columns % GRANULE)
         read_columns = tl.max_contiguous(tl.multiple_of(read_columns, GRANULE), GRANULE)
@@ -191,8 +189,6 @@ class PortableStage:
             "WHOLE_STEPS": stage.granule % config.block_k == 0,
             "OVERLAP": overlap,
             "PREFETCH": config.prefetch if overlap else 0,
-            "CLAMP": config.clamp,
-            "_GROUP": config.group,
         }
         options = {"num_warps": config.warps, "num_stages": config.stages, "launch_pdl": overlap}
         self.launcher = Launcher(portable_stage, constants, options, variant)

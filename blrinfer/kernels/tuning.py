@@ -23,8 +23,6 @@ class PortableConfig(NamedTuple):
     stages: int
     split: int = 1  # warps that share the depth between them
     prefetch: int = 0  # depth to fetch into L2 while the kernel before this one ends
-    clamp: bool = False
-    group: int = 16
 
 
 class HopperConfig(NamedTuple):

@@ -37,6 +37,10 @@ if os.environ.get("TRITON_INTERPRET") == "1":
     def test_decode(name):
         check(SMALL[name], 3, PortableConfig(16, 32, 64, 4, 3, split=4), bias=False)
 
+    @pytest.mark.parametrize("name", SMALL)
+    def test_large_blocks_that_read_without_masks(name):
+        check(SMALL[name], 131, PortableConfig(128, 128, 64, 8, 3))
+
     def test_more_token_blocks_than_a_group():
         check(SMALL["whole"], 16 * 17 + 5, PortableConfig(16, 64, 128, 4, 3))
 
@@ -51,4 +55,4 @@ else:
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
         result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout[-5000:]
-        assert f"{2 * len(SMALL) + 2} passed" in result.stdout
+        assert f"{3 * len(SMALL) + 2} passed" in result.stdout
