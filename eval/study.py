@@ -29,7 +29,7 @@ from blrinfer.models.devices import pick_device
 from blrinfer.models.summary import inspect
 
 SMALL, GPT2, LARGER = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M"
-KEEPS = (0.8, 0.5, 0.65)
+KEEPS = (0.8, 0.5)
 METHODS = {
     "default": Settings(),
     "default, self-sampled": Settings(),
@@ -95,7 +95,7 @@ def main() -> None:
     parser.add_argument("--test", required=True, help="the text to measure on")
     parser.add_argument("--only", default="", help="a pattern for the names of the runs, such as gpt2-default-0.5")
     parser.add_argument(
-        "--workers", type=int, default=1, help="runs that share the GPU, at 6 GB each; set OMP_NUM_THREADS too"
+        "--workers", type=int, default=1, help="runs that share the GPU, at up to 14 GB each; set OMP_NUM_THREADS too"
     )
     parser.add_argument("--checkpoints", type=Path, help="a folder to keep the checkpoints in")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "study.json")

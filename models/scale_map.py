@@ -2,8 +2,9 @@
 
 python models/scale_map.py CHECKPOINT models/maps/default-0.5.json
 
-Each block takes the choices of the block at the same relative depth. A tile keeps its kind, its side of pivots
-and its share of the dense values, times one factor that brings the whole to the checkpoint's keep.
+Each block takes the choices of the block at the same relative depth. An MLP keeps its share of neurons.
+A tile keeps its kind, its side of pivots and its share of the dense values, times one factor that brings
+the whole to the checkpoint's keep.
 """
 
 import argparse
@@ -41,23 +42,26 @@ def scaled(source: TLRLayout, shape: tuple[int, ...], factor: float) -> TLRLayou
     return TLRLayout(heights, widths, ranks, pivots, source.pivot_side, alignment)
 
 
-def scale(found: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> tuple[dict[str, TLRLayout], float]:
-    """The layouts of the layers that do not stay dense, and the keep of the whole."""
+def scale(found: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> tuple[list[dict[str, Any]], float]:
+    """A row for each layer that changes, and the keep of the whole."""
     layers = {layer["name"].split(".", 1)[1]: layer for layer in found["layers"]}
     depth, new_depth = (1 + max(int(name.split(".")[0]) for name in names) for names in (layers, shapes))
-    sources = {}
+    sources, narrowed = {}, {}
     for name in shapes:
         block, rest = name.split(".", 1)
         layer = layers[f"{int((int(block) + 0.5) * depth / new_depth)}.{rest}"]
+        sides = zip(shapes[name], layer["shape"], layer["source_shape"], strict=True)
+        narrowed[name] = tuple(round(side * kept / whole / 64) * 64 for side, kept, whole in sides)
         if layer["kind"] != "dense":
             sources[name] = TLRLayout.from_record(layer)
     total, low, high = sum(map(math.prod, shapes.values())), 0.5, 2.0
     for _ in range(12):
         factor = (low + high) / 2
-        layouts = {name: scaled(source, shapes[name], factor) for name, source in sources.items()}
-        keep = 1 - sum(math.prod(layout.shape) - layout.values for layout in layouts.values()) / total
+        layouts = {name: scaled(source, narrowed[name], factor) for name, source in sources.items()}
+        keep = sum(layouts[n].values if n in layouts else math.prod(shape) for n, shape in narrowed.items()) / total
         low, high = (low, factor) if keep > found["keep"] else (factor, high)
-    return layouts, keep
+    changed = (name for name in shapes if name in layouts or narrowed[name] != shapes[name])
+    return [{"name": n, **(layouts[n].to_record() if n in layouts else {"shape": narrowed[n]})} for n in changed], keep
 
 
 def main() -> None:
@@ -67,9 +71,9 @@ def main() -> None:
     parser.add_argument("--shape", type=Path, default=LLAMA_3_8B)
     args = parser.parse_args()
     found = inspect(args.checkpoint)
-    layouts, keep = scale(found, layer_shapes(skeleton(args.shape)))
+    rows, keep = scale(found, layer_shapes(skeleton(args.shape)))
     head = {"source": found["report"]["source"], "shape": args.shape.stem, "keep": round(keep, 4)}
-    write_results(args.out, head, ({"name": name, **layout.to_record()} for name, layout in layouts.items()))
+    write_results(args.out, head, rows)
 
 
 if __name__ == "__main__":

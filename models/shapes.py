@@ -11,7 +11,7 @@ from blrinfer.eval.synthetic import random_matrix, varied_layout
 from blrinfer.formats.grid import Grid
 from blrinfer.formats.layout import TLRLayout
 from blrinfer.models.layer import TLRLinear
-from blrinfer.models.walk import dense_layers, find_blocks, weight_of
+from blrinfer.models.walk import dense_layers, find_blocks, replace_layer, resize, weight_of
 
 HERE = Path(__file__).parent
 LLAMA_3_8B = HERE / "llama-3-8b.json"
@@ -27,11 +27,13 @@ def layer_shapes(model: Any) -> dict[str, tuple[int, ...]]:
     return {name: tuple(weight_of(layer).shape) for name, layer in dense_layers(find_blocks(model)[1]).items()}
 
 
-def _layouts(model: Any, variant: str) -> dict[str, TLRLayout]:
+def _layouts(model: Any, variant: str) -> dict[str, TLRLayout | list[int]]:
+    """For each layer that changes, its layout. A dense layer of a narrowed MLP has only its shape."""
     if variant == "dense":
         return {}
     if (path := HERE / "maps" / f"{variant}.json").exists():
-        return {row["name"]: TLRLayout.from_record(row) for row in json.loads(path.read_text())["rows"]}
+        rows = json.loads(path.read_text())["rows"]
+        return {row["name"]: row.get("shape") or TLRLayout.from_record(row) for row in rows}
     shapes = layer_shapes(model).items()
     return {name: varied_layout(*shape, Grid.parse(variant), 0.5, seed=n) for n, (name, shape) in enumerate(shapes)}
 
@@ -40,9 +42,10 @@ def build(shape: Path, variant: str, device: torch.device) -> Any:
     """`variant` is dense, a grid for every layer at keep 0.5, or the name of a file in maps/."""
     model = skeleton(shape)
     blocks, layouts = find_blocks(model)[1], _layouts(model, variant)
-    for name in layouts:
-        blocks.set_submodule(name, torch.nn.Identity())
+    for name, layout in layouts.items():
+        resize(blocks.get_submodule(name), *((1, 1) if isinstance(layout, TLRLayout) else layout))
     model.to_empty(device=device).init_weights()
     for name, layout in layouts.items():
-        blocks.set_submodule(name, TLRLinear(random_matrix(layout, torch.bfloat16, device), None))
+        if isinstance(layout, TLRLayout):
+            replace_layer(blocks, name, TLRLinear(random_matrix(layout, torch.bfloat16, device), None))
     return model.eval()

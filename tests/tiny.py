@@ -20,6 +20,7 @@ _LLAMA = {
 CONFIGS = {
     "llama": lambda: transformers.LlamaConfig(**_LLAMA, tie_word_embeddings=True),
     "qwen2": lambda: transformers.Qwen2Config(**_LLAMA),
+    "phi3": lambda: transformers.Phi3Config(**_LLAMA, pad_token_id=None),
     "neox": lambda: transformers.GPTNeoXConfig(**_LLAMA | {"num_key_value_heads": 4}),
     "gpt2": lambda: transformers.GPT2Config(**_COMMON, n_embd=64, n_layer=2, n_head=4, n_positions=128),
 }

@@ -1,6 +1,6 @@
 """One price for a stored value, at which every tile chooses its rank. This needs spectra, not weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -26,13 +26,13 @@ class Allocation(NamedTuple):
     price: float
 
 
-def options(spectrum: Tensor, height: int, width: int, alignment: int, pivoted: bool) -> Options:
-    """`spectrum` holds the squared singular values of the whitened tile, largest first."""
+def options(spectrum: Tensor, height: int, width: int, alignment: int, pivoted: bool, most: float = 1.0) -> Options:
+    """`spectrum` holds the whitened tile's squared singular values, largest first. Factors store under `most` of it."""
     sizes = {
         rank: tile_values(height, width, rank, rank - spare_rank(rank, alignment) if pivoted else 0)
         for rank in range(0, min(height, width), alignment)
     }
-    ranks = [rank for rank, size in sizes.items() if size < height * width]
+    ranks = [rank for rank, size in sizes.items() if size < most * height * width]
     values = [*(sizes[rank] for rank in ranks), dense_values(height, width, alignment)]
     discarded = spectrum.flip(0).cumsum(0).flip(0)[ranks]
     return Options([*ranks, DENSE], torch.tensor(values).double(), torch.cat([discarded, discarded.new_zeros(1)]))
@@ -43,19 +43,39 @@ def dense_values(height: int, width: int, alignment: int) -> int:
     return max(-(-height // alignment) * alignment * width, -(-width // alignment) * alignment * height)
 
 
+def _padded(tiles: Sequence[Options]) -> tuple[Tensor, Tensor]:
+    values = pad_sequence([tile.values for tile in tiles], batch_first=True, padding_value=torch.inf)
+    return values, pad_sequence([tile.losses for tile in tiles], batch_first=True)
+
+
+def cheapest(tiles: Sequence[Options]) -> Callable[[float], tuple[Tensor, Tensor]]:
+    """A function from a price to the values and the loss of each tile's best choice."""
+    values, losses = _padded(tiles)
+
+    def at(price: float) -> tuple[Tensor, Tensor]:
+        chosen = (losses + price * values).argmin(1, keepdim=True)
+        return values.gather(1, chosen)[:, 0], losses.gather(1, chosen)[:, 0]
+
+    return at
+
+
+def least_price(affordable: Callable[[float], bool]) -> float:
+    low, high = -60.0, 30.0  # powers of ten
+    for _ in range(40):
+        middle = (low + high) / 2
+        low, high = (low, middle) if affordable(10**middle) else (middle, high)
+    return 10**high
+
+
 def allocate(tiles: Sequence[Options], budget: float) -> Allocation:
     """The choice for each tile that has the least total loss within the budget, to within one tile's step."""
-    values = pad_sequence([tile.values for tile in tiles], batch_first=True, padding_value=torch.inf)
-    losses = pad_sequence([tile.losses for tile in tiles], batch_first=True)
+    values, losses = _padded(tiles)
 
     def at(price: float) -> Tensor:
         return (losses + price * values).argmin(1, keepdim=True)
 
-    low, high = -60.0, 30.0  # the price's power of ten
-    for _ in range(40):
-        middle = (low + high) / 2
-        low, high = (middle, high) if values.gather(1, at(10**middle)).sum() > budget else (low, middle)
-    chosen = at(10**high)
+    price = least_price(lambda price: values.gather(1, at(price)).sum().item() <= budget)
+    chosen = at(price)
 
     # Sizes jump with the price, above all where a tile turns dense. Spend the rest where it helps most.
     while True:
@@ -67,4 +87,4 @@ def allocate(tiles: Sequence[Options], budget: float) -> Allocation:
         tile, option = divmod(int(gain.argmax()), gain.shape[1])
         chosen[tile] = option
     ranks = [tile.ranks[option] for tile, option in zip(tiles, chosen[:, 0].tolist(), strict=True)]
-    return Allocation(ranks, values.gather(1, chosen)[:, 0].long().tolist(), 10**high)
+    return Allocation(ranks, values.gather(1, chosen)[:, 0].long().tolist(), price)

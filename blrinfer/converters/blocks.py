@@ -122,7 +122,10 @@ class Runner:
 
     def block(self, index: int) -> nn.Module:
         """A float32 copy of a block. Its parameters may be replaced, but not written to."""
-        return copy_module(self.blocks[index], self.device, torch.float32, keep=(self.model.config,))
+        return self.copy(self.blocks[index])
+
+    def copy(self, block: nn.Module) -> nn.Module:
+        return copy_module(block, self.device, torch.float32, keep=(self.model.config,))
 
     def run(self, index: int, block: Callable[..., Any], hidden: Tensor) -> Tensor:
         """Call `block` as the model calls its block of that index, on one batch."""

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from blrinfer.converters.allocate import allocate
+from blrinfer.converters.narrowing import choose_widths
 from blrinfer.converters.survey import BlockSurvey
 from blrinfer.errors import BlrinferError
 from blrinfer.models.summary import VALUES_AN_INDEX
@@ -14,6 +15,19 @@ class Share(NamedTuple):
 
     ranks: list[int]
     values: int
+
+
+def narrowed(surveys: Sequence[BlockSurvey], budget: float) -> list[BlockSurvey]:
+    """The surveys with the width of every MLP settled. `budget` is for the layers that they have options for."""
+    mlps = [widths for survey in surveys for widths in survey.widths.values()]
+    if not mlps:
+        return list(surveys)
+    others = []
+    for survey in surveys:
+        taken = {name for widths in survey.widths.values() for name in widths[0].options}
+        others += [tile for name, tiles in survey.options.items() if name not in taken for tile in tiles]
+    chosen = iter(choose_widths(mlps, others, budget))
+    return [survey.narrowed({name: next(chosen) for name in survey.widths}) for survey in surveys]
 
 
 class Budget:

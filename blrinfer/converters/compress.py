@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from blrinfer.converters.blocks import Runner, copy_module, working_copy
-from blrinfer.converters.budget import Budget
+from blrinfer.converters.budget import Budget, narrowed
 from blrinfer.converters.calibration import Windows, gather
 from blrinfer.converters.fit import Fitter
 from blrinfer.converters.settings import Settings
@@ -35,7 +35,7 @@ from blrinfer.models.devices import pick_device
 from blrinfer.models.plugin import BlrinferConfig
 from blrinfer.models.records import FORMAT_VERSION, METHOD, layer_records
 from blrinfer.models.summary import summarize, tensor_bytes
-from blrinfer.models.walk import dense_layers, find_blocks, weight_of
+from blrinfer.models.walk import dense_layers, find_blocks, replace_layer, weight_of
 from blrinfer.progress import track
 
 
@@ -104,13 +104,14 @@ def _check_weights(model: nn.Module) -> None:
             raise BlrinferError(f"the source's {name} has values that are not finite")
 
 
-def _budget(runner: Runner, surveys: list[BlockSurvey], settings: Settings) -> Budget:
+def _allocate(runner: Runner, surveys: list[BlockSurvey], settings: Settings) -> tuple[list[BlockSurvey], Budget]:
     sizes = [{n: weight_of(layer).numel() for n, layer in dense_layers(block).items()} for block in runner.blocks]
     total = sum(sum(block.values()) for block in sizes)
     fitted = sum(block[name] for block, found in zip(sizes, surveys, strict=True) for name in found.options)
     # Without gradients the losses of different layers cannot be compared.
     global_price = settings.method.global_price and settings.calibration != "none"
-    return Budget(surveys, settings.keep * total, total - fitted, global_price)
+    surveys = narrowed(surveys, settings.keep * total - (total - fitted))
+    return surveys, Budget(surveys, settings.keep * total, total - fitted, global_price)
 
 
 def _fitted_blocks(
@@ -118,15 +119,15 @@ def _fitted_blocks(
 ) -> Iterator[tuple[BlockSurvey, dict[str, nn.Module]]]:
     """Each block's survey and new layers, first block to last."""
     if settings.calibration == "none":
-        surveys = survey_weights(runner, windows.held_out, settings, progress)
-        fitter = Fitter(runner, settings, _budget(runner, surveys, settings), dtype)
+        surveys, budget = _allocate(runner, survey_weights(runner, windows.held_out, settings, progress), settings)
+        fitter = Fitter(runner, settings, budget, dtype)
         for index, found in enumerate(track(surveys, "Fit", progress)):
             yield found, fitter.without_data(index, found)
         return
     with tempfile.TemporaryDirectory(prefix="blrinfer-") as folder:
         scratch = Scratch(Path(folder), runner)
-        surveys = survey(runner, windows.calibration, settings, scratch, progress)
-        fitter = Fitter(runner, settings, _budget(runner, surveys, settings), dtype)
+        surveys, budget = _allocate(runner, survey(runner, windows.calibration, settings, scratch, progress), settings)
+        fitter = Fitter(runner, settings, budget, dtype)
         dense = hidden = runner.embed(windows.calibration)
         for index, found in enumerate(track(surveys, "Fit", progress)):
             layers, dense = fitter.calibrated(index, found, dense, hidden, scratch[index])
@@ -166,9 +167,10 @@ def convert(
     if settings.keep < 1:
         for index, (found, layers) in enumerate(_fitted_blocks(runner, windows, settings, model.dtype, progress)):
             for name, layer in layers.items():
-                blocks[index].set_submodule(name, layer.to(model.device).requires_grad_())
-            for producers, consumer, _ in found.reorderings:
-                reordered[f"{runner.prefix}.{index}.{consumer}"] = [f"{runner.prefix}.{index}.{n}" for n in producers]
+                replace_layer(blocks[index], name, layer.to(model.device).requires_grad_())
+            for mlp in found.reorderings:
+                consumer, *producers = (f"{runner.prefix}.{index}.{name}" for name in (mlp.consumer, *mlp.producers))
+                reordered[consumer] = {"producers": producers, "neurons": len(mlp.order)}
     shared = {parameter.data_ptr() for parameter in model.parameters()}
     for parameter in result.parameters():
         if parameter.data_ptr() in shared:

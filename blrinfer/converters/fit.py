@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from blrinfer.converters.blocks import Runner, copy_module
+from blrinfer.converters.blocks import Runner
 from blrinfer.converters.budget import Budget
 from blrinfer.converters.drift import Streams, corrected, drift_moments
 from blrinfer.converters.refine import epochs_for, refine
@@ -75,20 +75,22 @@ class Fitter:
         """
         runner, method, wiring = self.runner, self.settings.method, survey.wiring
         dense = runner.block(index)
-        for reordering in survey.reorderings:
-            reordering.apply(dense)
-        block = copy_module(dense, runner.device, keep=(runner.model.config,))
         statistics, dense_output, _ = backward_pass(
             runner, index, dense, wiring, dense_input, gradient, with_inputs=not method.correct_drift
         )
-        streams = Streams(dense_input, dense_output, hidden)
+        streams, reordered = Streams(dense_input, dense_output, hidden), runner.copy(dense)
+        for reordering in survey.reorderings:
+            reordering.apply(reordered)
+            reordering.apply_to(statistics)
+        block, producers = runner.copy(reordered), [reordering.producers for reordering in survey.reorderings]
 
         fits: dict[str, LayerFit] = {}
         for names in wiring.groups:
-            targets = {name: weight_of(dense.get_submodule(name)) for name in names}
+            targets = {name: weight_of(reordered.get_submodule(name)) for name in names}
             if method.correct_drift:
-                residual = names == [wiring.residual]
-                inputs, errors = drift_moments(runner, index, (dense, block), streams, names, residual)
+                # An MLP's last layer aims at the output of all neurons, those that are left out too.
+                blocks = (reordered if names in producers else dense, block)
+                inputs, errors = drift_moments(runner, index, blocks, streams, names, names == [wiring.residual])
                 targets = {n: corrected(w, inputs, errors[n], method.input_damping) for n, w in targets.items()}
             else:
                 inputs = statistics.inputs[names[0]]
@@ -108,7 +110,8 @@ class Fitter:
             if not method.two_sided:
                 metric = torch.eye(len(metric), device=runner.device)
             root = Root.of(damped(metric, method.gradient_damping)).lower
-            refine(runner, index, block, fits, streams, root, method, self.settings.seed)
+            loss = survey.narrowing_loss + sum(fit.loss() for fit in fits.values())
+            refine(runner, index, block, fits, loss, streams, root, self.settings)
 
         layers = self._store(index, block, fits)
         for reordering in survey.reorderings:

@@ -5,21 +5,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from blrinfer.converters.blocks import Runner, copy_module
+from blrinfer.converters.blocks import Runner
 from blrinfer.converters.statistics import Statistics, Wiring
 from blrinfer.models.walk import bias_of, set_dense, weight_of
 
 
 class Reordering(NamedTuple):
-    """`order[new] = old`, for the outputs of the producers and the inputs of the consumer."""
+    """`order[new] = old`, for the outputs of the producers and the inputs of the consumer. It may leave some out."""
 
     producers: list[str]
     consumer: str
     order: Tensor
+    neurons: int  # before any are left out
 
     def rows(self, height: int) -> Tensor:
         """The order of a producer's rows. One that fuses gate and up holds the neurons twice."""
-        return torch.cat([self.order + start for start in range(0, height, len(self.order))])
+        return torch.cat([self.order + start for start in range(0, height, self.neurons)])
 
     def apply(self, block: nn.Module) -> None:
         for name in self.producers:
@@ -35,7 +36,8 @@ class Reordering(NamedTuple):
         for name in self.producers:
             rows = self.rows(len(statistics.gradients[name]))
             statistics.gradients[name] = statistics.gradients[name][rows][:, rows]
-        statistics.inputs[self.consumer] = statistics.inputs[self.consumer][self.order][:, self.order]
+        if statistics.inputs:
+            statistics.inputs[self.consumer] = statistics.inputs[self.consumer][self.order][:, self.order]
 
 
 def _candidates(block: nn.Module, wiring: Wiring, statistics: Statistics) -> list[Reordering]:
@@ -48,23 +50,42 @@ def _candidates(block: nn.Module, wiring: Wiring, statistics: Statistics) -> lis
         if not others and neurons > height and heights <= {neurons, 2 * neurons}:
             reach = (weight * (statistics.gradients[consumer] @ weight)).sum(0)
             importance = statistics.inputs[consumer].diagonal() * reach
-            found.append(Reordering(producers, consumer, importance.argsort(descending=True, stable=True)))
+            found.append(Reordering(producers, consumer, importance.argsort(descending=True, stable=True), neurons))
     return found
+
+
+def _same_output(runner: Runner, index: int, blocks: tuple[nn.Module, nn.Module], hidden: Tensor) -> bool:
+    """Measured against what a block adds to its input, which can be a small part of its output."""
+    hidden = hidden[:1].float()
+    before, after = (runner.run(index, block, hidden) for block in blocks)
+    change = (after - before).norm(dim=-1) / (before - hidden).norm(dim=-1)
+    return bool(change.nan_to_num().mean() < (1e-3 if runner.scratch_dtype == torch.float32 else 1e-2))
 
 
 def sort_neurons(
     runner: Runner, index: int, block: nn.Module, wiring: Wiring, statistics: Statistics, hidden: Tensor
 ) -> list[Reordering]:
     """Reorder the block and its statistics, wherever that leaves the block's output as it was."""
-    hidden, done = hidden[:1].float(), []
-    before = runner.run(index, block, hidden)
+    done = []
     for reordering in _candidates(block, wiring, statistics):
-        trial = copy_module(block, runner.device, keep=(runner.model.config,))
+        trial = runner.copy(block)
         reordering.apply(trial)
-        # Measured against what the block adds to its input, which can be a small part of its output.
-        change = (runner.run(index, trial, hidden) - before).norm(dim=-1) / (before - hidden).norm(dim=-1)
-        if change.nan_to_num().mean() < (1e-3 if runner.scratch_dtype == torch.float32 else 1e-2):
+        if _same_output(runner, index, (block, trial), hidden):
             reordering.apply(block)
             reordering.apply_to(statistics)
             done.append(reordering)
     return done
+
+
+def can_narrow(runner: Runner, index: int, block: nn.Module, mlp: Reordering, hidden: Tensor) -> bool:
+    """Whether leaving neurons out is the same as ignoring them. It is not where they are normalised together."""
+    count, deaf, narrow = mlp.neurons // 2, runner.copy(block), runner.copy(block)
+    layer = deaf.get_submodule(mlp.consumer)
+    set_dense(layer, nn.functional.pad(weight_of(layer)[:, :count], (0, mlp.neurons - count)), bias_of(layer))
+    mlp._replace(order=torch.arange(count)).apply(narrow)
+    try:
+        return _same_output(runner, index, (deaf, narrow), hidden)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:  # the model's code relies on the width
+        return False

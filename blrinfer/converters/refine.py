@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from blrinfer.converters.blocks import Runner
 from blrinfer.converters.drift import Streams
-from blrinfer.converters.settings import Method
+from blrinfer.converters.settings import Method, Settings
 from blrinfer.converters.tiles import LayerFit
 from blrinfer.converters.trainable import TrainableTiles, optimizer_for, schedule
 from blrinfer.models.walk import as_stored
@@ -33,16 +33,17 @@ def refine(
     index: int,
     block: nn.Module,
     fits: Mapping[str, LayerFit],
+    expected: float,
     streams: Streams,
     metric: Tensor,
-    method: Method,
-    seed: int,
+    settings: Settings,
 ) -> None:
     """Improve `fits` in place, or leave them alone if descent does not lower the loss.
 
-    The loss is the squared norm of the output's error times `metric`: [hidden, hidden].
+    The loss is the squared norm of the output's error times `metric`: [hidden, hidden]. `expected`, the sum of the
+    layers' own losses, sets the size of a step.
     """
-    mean_error = sum(fit.loss() for fit in fits.values()) / sum(fit.weight.numel() for fit in fits.values())
+    method, mean_error = settings.method, expected / sum(fit.weight.numel() for fit in fits.values())
     tiles = TrainableTiles(fits)
     if mean_error <= 0 or not any(change.numel() for change in tiles.parameters()):
         return
@@ -58,7 +59,7 @@ def refine(
 
     windows, length = streams.input.shape[:2]
     epochs = epochs_for(method, streams.input)
-    generator = torch.Generator().manual_seed(seed + index)
+    generator = torch.Generator().manual_seed(settings.seed + index)
     orders = [torch.randperm(windows, generator=generator).to(runner.device) for _ in range(epochs)]
     # Few steps are worse than noisy ones, so a small calibration set goes in smaller batches.
     size = max(1, min(_TOKENS_A_STEP // length, runner.batch_size, windows // 16))

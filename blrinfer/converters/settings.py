@@ -15,7 +15,9 @@ class Method:
     two_sided: bool = True  # weigh errors by the loss's gradients as well as by the inputs
     global_price: bool = True  # otherwise every layer keeps the same share
     correct_drift: bool = True
+    narrow: bool = True  # let an MLP leave out its least important neurons
     strips: int = 4  # at most; more than four pivoted strips would not fit the Hopper kernel
+    most_kept: float = 0.85  # of a tile, by `auto`. Factors that save less do not pay for a layer's second launch
     sweeps: int = 4
     refine_epochs: int = 8  # at most
     refine_rate: float = 0.045  # Adam's step, in units of the fit's RMS error
@@ -67,3 +69,8 @@ class Settings:
     @property
     def chooses_grid(self) -> bool:
         return self.structure == "auto" and self.grid is None
+
+    @property
+    def narrows(self) -> bool:
+        """It takes a price to choose a width, and drift correction to make up for the neurons that are left out."""
+        return self.chooses_grid and self.method.narrow and self.method.global_price and self.method.correct_drift

@@ -1,6 +1,7 @@
 """The first pass: forward, then backward, a block at a time, to learn what each tile's rank is worth."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -10,7 +11,8 @@ from torch import Tensor, nn
 
 from blrinfer.converters.allocate import Options
 from blrinfer.converters.blocks import Runner
-from blrinfer.converters.neurons import Reordering, sort_neurons
+from blrinfer.converters.narrowing import Width, narrower
+from blrinfer.converters.neurons import Reordering, can_narrow, sort_neurons
 from blrinfer.converters.settings import Settings
 from blrinfer.converters.statistics import Wiring, backward_pass, loss_gradient, trace
 from blrinfer.converters.tiles import LayerFit
@@ -42,6 +44,18 @@ class BlockSurvey:
     wiring: Wiring
     reorderings: list[Reordering]
     options: dict[str, list[Options]]  # for each layer's tiles
+    widths: dict[str, list[Width]] = field(default_factory=dict)  # of the MLPs that can narrow, by their last layer
+    narrowing_loss: float = 0.0
+
+    def narrowed(self, widths: dict[str, Width]) -> "BlockSurvey":
+        """The survey once each of those MLPs has chosen its width."""
+        reorderings = [
+            mlp._replace(order=mlp.order[: widths[mlp.consumer].neurons]) if mlp.consumer in widths else mlp
+            for mlp in self.reorderings
+        ]
+        options = self.options | {name: tiles for width in widths.values() for name, tiles in width.options.items()}
+        loss = sum(width.loss for width in widths.values())
+        return replace(self, reorderings=reorderings, options=options, widths={}, narrowing_loss=loss)
 
 
 def start_fit(
@@ -54,13 +68,15 @@ def start_fit(
     inputs = torch.eye(width, device=target.device) if inputs is None else inputs
     tiling = settings.tiling(height, width, hidden_size)
     moments = damped(gradients, method.gradient_damping), damped(inputs, method.input_damping)
-    return LayerFit(target, *moments, tiling, settings.pivots(tiling))
+    return LayerFit(
+        target, *moments, tiling, settings.pivots(tiling), method.most_kept if settings.chooses_grid else 1.0
+    )
 
 
 def _sorts_neurons(settings: Settings, block: nn.Module, wiring: Wiring, hidden_size: int) -> bool:
     shapes = (weight_of(block.get_submodule(name)).shape for name in wiring.names)
     tilings = (settings.tiling(height, width, hidden_size) for height, width in shapes)
-    return any(len(t.heights) * len(t.widths) > 1 for t in tilings)
+    return settings.narrows or any(len(t.heights) * len(t.widths) > 1 for t in tilings)
 
 
 def survey(runner: Runner, tokens: Tensor, settings: Settings, scratch: Scratch, progress: bool) -> list[BlockSurvey]:
@@ -81,12 +97,15 @@ def survey(runner: Runner, tokens: Tensor, settings: Settings, scratch: Scratch,
         statistics, _, gradient = backward_pass(runner, index, block, wiring, hidden, gradient, with_inputs=True)
         sorts = _sorts_neurons(settings, block, wiring, runner.hidden_size)
         reorderings = sort_neurons(runner, index, block, wiring, statistics, hidden) if sorts else []
-        options = {}
+        options, widths, start = {}, {}, partial(start_fit, settings, runner.hidden_size)
         for name in wiring.names:
-            weight, moments = weight_of(block.get_submodule(name)), (statistics.gradients, statistics.inputs)
-            fit = start_fit(settings, runner.hidden_size, weight, *(moment[name] for moment in moments))
+            fit = start(weight_of(block.get_submodule(name)), statistics.gradients[name], statistics.inputs[name])
             options[name] = fit.independent_options()
-        found.append(BlockSurvey(wiring, reorderings, options))
+        for mlp in reorderings:
+            if settings.narrows and can_narrow(runner, index, block, mlp, hidden):
+                whole = Width(mlp.neurons, 0.0, {name: options[name] for name in (*mlp.producers, mlp.consumer)})
+                widths[mlp.consumer] = [whole, *narrower(block, mlp, statistics, settings.method, start)]
+        found.append(BlockSurvey(wiring, reorderings, options, widths))
     return found[::-1]
 
 

@@ -24,16 +24,19 @@ class Tiled:
 class LayerFit(Tiled):
     """A layer's tiles as they stand, and the weight that they aim at. G and H come damped."""
 
-    def __init__(self, target: Tensor, gradients: Tensor, inputs: Tensor, tiling: Tiling, pivoted: bool) -> None:
+    def __init__(
+        self, target: Tensor, gradients: Tensor, inputs: Tensor, tiling: Tiling, pivoted: bool, most: float = 1.0
+    ) -> None:
         found = frames(diagonal_blocks(gradients, tiling.heights), diagonal_blocks(inputs, tiling.widths))
         # Starting from the target itself lets later tiles absorb the errors of earlier ones.
         super().__init__(tiling, found, [None] * len(found), target.clone())
         self.target, self.gradients, self.inputs, self.pivoted = target, gradients, inputs, pivoted
+        self.most = most  # the share of a tile that its factors may store
         self.values = [0] * len(self.frames)  # what each tile may store
 
     def _options(self, frame: Frame, squares: Tensor) -> Options:
         height, width = self.weight[frame.rows, frame.columns].shape
-        return options(squares, height, width, self.tiling.alignment, self.pivoted)
+        return options(squares, height, width, self.tiling.alignment, self.pivoted, self.most)
 
     def independent_options(self) -> list[Options]:
         """Each tile's options, were it the only one to be compressed."""
@@ -93,7 +96,7 @@ def whole_if_better(fit: LayerFit, price: float) -> LayerFit:
     """The layer as one tile, if that stores no more and costs less in loss and values together."""
     if len(fit.frames) == 1 or fit.is_dense:
         return fit
-    whole = LayerFit(fit.target, fit.gradients, fit.inputs, Grid().over(*fit.target.shape), fit.pivoted)
+    whole = LayerFit(fit.target, fit.gradients, fit.inputs, Grid().over(*fit.target.shape), fit.pivoted, fit.most)
     (tile,) = whole.independent_options()
     costs = torch.where(tile.values <= sum(fit.values), tile.losses + price * tile.values, torch.inf)
     if costs.min() >= fit.loss() + price * sum(fit.values):

@@ -24,7 +24,7 @@ class BlrinferConfig(QuantizationConfigMixin):
         self.quant_method = METHOD
         self.format_version: int = fields["format_version"]
         self.layers: dict[str, Any] = fields["layers"]
-        self.reordered: dict[str, list[str]] = fields["reordered"]
+        self.reordered: dict[str, Any] = fields["reordered"]
         self.report: dict[str, Any] = fields["report"]
 
 

@@ -8,7 +8,17 @@ from torch import nn
 
 from blrinfer.errors import BlrinferError, CheckpointError
 from blrinfer.models.layer import TLRLinear
-from blrinfer.models.walk import NEURON_ORDER, base_of, bias_of, compressed_layers, is_dense, weight_of
+from blrinfer.models.walk import (
+    NEURON_ORDER,
+    base_of,
+    bias_of,
+    compressed_layers,
+    is_dense,
+    replace_layer,
+    resize,
+    shape_of,
+    weight_of,
+)
 
 METHOD = "blrinfer"
 FORMAT_VERSION = 1
@@ -50,12 +60,33 @@ def _build(name: str, record: Any, dense: nn.Module) -> TLRLinear:
         raise CheckpointError(f"the record of layer {name} is invalid: {error}") from None
 
 
+def _narrow(base: nn.Module, name: str, record: Any) -> int:
+    """Resize the MLP whose last layer is `name`. Gives the neurons that it keeps."""
+    consumer = _dense_layer(base, name)
+    height, whole = shape_of(consumer)
+    producers, count = (
+        record.get(field) if isinstance(record, Mapping) else None for field in ("producers", "neurons")
+    )
+    if type(count) is not int or not 0 < count <= whole:
+        raise CheckpointError(f"the checkpoint gives {name} {count!r} neurons, outside 1 to {whole}")
+    if not isinstance(producers, list) or not all(isinstance(producer, str) for producer in producers):
+        raise CheckpointError(f"the checkpoint has no list of the layers that feed {name}")
+    resize(consumer, height, count)
+    for producer in producers:
+        layer = _dense_layer(base, producer)
+        height, width = shape_of(layer)
+        if height % whole:
+            raise CheckpointError(f"the {height} outputs of {producer} cannot be the {whole} neurons of {name}")
+        resize(layer, height // whole * count, width)
+    return count
+
+
 def swap_in(model: nn.Module, layers: Mapping[str, Any], reordered: Mapping[str, Any]) -> None:
     """Give a model on the meta device the layers and buffers that the records describe."""
     base = base_of(model)
-    neurons = {name: weight_of(_dense_layer(base, name)).shape[1] for name in reordered}
+    neurons = {name: _narrow(base, name, record) for name, record in reordered.items()}
     for name, record in layers.items():
-        base.set_submodule(name, _build(name, record, _dense_layer(base, name)))
+        replace_layer(base, name, _build(name, record, _dense_layer(base, name)))
     for name, count in neurons.items():
         order = torch.empty(count, dtype=torch.int32, device="meta")
         base.get_submodule(name).register_buffer(NEURON_ORDER, order)

@@ -15,21 +15,22 @@ from blrinfer.models.layer import TLRLinear
 from blrinfer.models.plugin import BlrinferConfig
 from blrinfer.models.records import METHOD, swap_in
 from blrinfer.models.shards import check_tensors
-from blrinfer.models.walk import NEURON_ORDER, find_blocks, is_dense, weight_of
+from blrinfer.models.walk import NEURON_ORDER, find_blocks, is_dense, shape_of, source_shape_of
 
 VALUES_AN_INDEX = 2  # an int32 index takes the bytes of two 16-bit values, and counts as that towards keep
 
 
 def _layer(name: str, layer: nn.Module) -> dict[str, Any]:
+    shape, source = shape_of(layer), source_shape_of(layer)
     if isinstance(layer, TLRLinear):
-        shape, values = layer.layout.shape, layer.layout.values
+        values = layer.layout.values
         tiles = dict(Counter(tile.kind for tile in layer.layout.tiles))
         fields = {**layer.to_record(), "grid": list(layer.layout.grid), "tiles": tiles}
     else:
-        shape = (weight_of(layer).shape[0], weight_of(layer).shape[1])
         values, fields = math.prod(shape), {"kind": "dense"}
     values += VALUES_AN_INDEX * len(getattr(layer, NEURON_ORDER, ()))
-    return {"name": name, "shape": list(shape), "values": values, "keep": values / math.prod(shape), **fields}
+    shapes = {"shape": list(shape), "source_shape": list(source)}
+    return {"name": name, **shapes, "values": values, "keep": values / math.prod(source), **fields}
 
 
 def summarize(model: nn.Module) -> dict[str, Any]:
@@ -41,7 +42,7 @@ def summarize(model: nn.Module) -> dict[str, Any]:
         if is_dense(module) or isinstance(module, TLRLinear)
     ]
     values = sum(layer["values"] for layer in layers)
-    dense_values = sum(math.prod(layer["shape"]) for layer in layers)
+    dense_values = sum(math.prod(layer["source_shape"]) for layer in layers)
     return {"keep": values / dense_values, "values": values, "dense_values": dense_values, "layers": layers}
 
 

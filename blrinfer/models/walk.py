@@ -44,6 +44,32 @@ def set_dense(layer: Any, weight: Tensor, bias: Tensor | None) -> None:
     trainable = layer.weight.requires_grad
     layer.weight = nn.Parameter(as_stored(layer, weight).contiguous(), trainable)
     layer.bias = None if bias is None else nn.Parameter(bias, trainable)
+    if isinstance(layer, Conv1D):
+        layer.nf, layer.nx = weight.shape
+    else:
+        layer.out_features, layer.in_features = weight.shape
+
+
+def shape_of(layer: Any) -> tuple[int, int]:
+    """[out, in], of a dense or a compressed layer."""
+    height, width = layer.layout.shape if isinstance(layer, TLRLinear) else weight_of(layer).shape
+    return height, width
+
+
+def source_shape_of(layer: Any) -> tuple[int, int]:
+    """The layer's shape in the dense model, which is larger if its MLP was narrowed."""
+    return getattr(layer, "source_shape", None) or shape_of(layer)
+
+
+def replace_layer(parent: nn.Module, name: str, layer: Any) -> None:
+    layer.source_shape = source_shape_of(parent.get_submodule(name))
+    parent.set_submodule(name, layer)
+
+
+def resize(layer: Any, height: int, width: int) -> None:
+    """Give a dense layer another shape, with parameters that have no values yet."""
+    layer.source_shape, bias = source_shape_of(layer), bias_of(layer)
+    set_dense(layer, layer.weight.new_empty(height, width), None if bias is None else bias.new_empty(height))
 
 
 def base_of(model: nn.Module) -> nn.Module:

@@ -8,7 +8,7 @@ from blrinfer.converters import blocks
 from blrinfer.converters.compress import convert
 from blrinfer.converters.settings import Method, Settings
 from blrinfer.models.summary import summarize
-from blrinfer.models.walk import compressed_layers
+from blrinfer.models.walk import compressed_layers, dense_layers, find_blocks, weight_of
 from tests import tiny
 
 
@@ -16,9 +16,9 @@ def divergence(model):
     return model.config.quantization_config.report["held_out"]["kl_divergence"]
 
 
-def converted(name="llama", structure="auto", **method):
+def converted(name="llama", structure="auto", dense=None, **method):
     settings = Settings(0.6, structure, samples=64, seq_len=32, method=Method(**method))
-    return convert(tiny.model(name), None, settings, torch.device("cpu"), progress=False)
+    return convert(dense or tiny.model(name), None, settings, torch.device("cpu"), progress=False)
 
 
 @pytest.mark.parametrize("keep", [0.3, 0.55, 0.9])
@@ -133,3 +133,37 @@ def test_mixed_precision_is_nearly_as_good_as_float32(monkeypatch):
     exact = divergence(converted())
     monkeypatch.setattr(blocks, "bfloat16_pays", lambda *_: True)
     assert exact != divergence(converted()) < 1.2 * exact
+
+
+def test_default_narrows_an_mlp_and_gains_by_it():
+    dense = tiny.model()
+    for block in dense.model.layers:  # as in a trained model, some neurons matter much more than others
+        block.mlp.down_proj.weight.detach().mul_(0.98 ** torch.randperm(184))
+    narrow, whole = converted(dense=dense), converted(dense=dense, narrow=False)
+    assert all(block.mlp.down_proj.in_features == 184 for block in whole.model.layers)
+    assert any(block.mlp.down_proj.in_features < 184 for block in narrow.model.layers)
+    assert divergence(narrow) < 0.9 * divergence(whole)
+
+
+@pytest.mark.parametrize("name", ["llama", "phi3", "gpt2"])
+def test_silent_neurons_are_the_ones_left_out(name, tmp_path):
+    """Phi-3 fuses gate and up, and GPT-2 has biases and transposed weights."""
+    dense = tiny.model(name)
+    for block in find_blocks(dense)[1]:
+        weight_of(list(dense_layers(block.mlp).values())[-1]).detach()[:, 1::2] = 0
+    blrinfer.compress(dense, 0.8, **tiny.QUICK).save_pretrained(tmp_path)
+    model = blrinfer.load(tmp_path)
+    orders = [tensor for key, tensor in model.state_dict().items() if key.endswith("neuron_order")]
+    whole = 256 if name == "gpt2" else 184
+    assert len(orders) == 2 and all(len(order) < whole for order in orders)
+    assert all(set(range(0, whole, 2)) <= set(order.tolist()) for order in orders)
+    torch.testing.assert_close(tiny.logits(model), tiny.logits(dense), rtol=0, atol=0.02)
+
+
+@pytest.mark.parametrize("activation", [torch.nn.Softmax(-1), torch.nn.LayerNorm(184)], ids=str)
+def test_neurons_that_are_normalised_together_are_all_kept(activation):
+    dense = tiny.model()
+    for block in dense.model.layers:
+        block.mlp.act_fn = activation
+    model = blrinfer.compress(dense, 0.4, **tiny.QUICK)
+    assert [len(block.mlp.down_proj.neuron_order) for block in model.model.layers] == [184, 184]

@@ -134,6 +134,22 @@ def test_record_that_is_unknown_or_disagrees_with_the_tensors(field, value, mess
         blrinfer.load(copied)
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"neurons": 185}, "185 neurons, outside 1 to 184"),
+        ({"neurons": -8}, "-8 neurons"),
+        ({"neurons": 1}, "layers.0.mlp"),
+        ({"producers": None}, "no list of the layers that feed"),
+        ({"producers": ["layers.0.self_attn.q_proj"]}, "cannot be the 184 neurons"),
+    ],
+)
+def test_width_of_an_mlp_that_cannot_be_right(change, message, copied):
+    edit_config(copied, lambda config: config["reordered"]["layers.0.mlp.down_proj"].update(change))
+    with pytest.raises(blrinfer.CheckpointError, match=message):
+        blrinfer.load(copied)
+
+
 def test_newer_format_version(copied):
     edit_config(copied, lambda config: config.update(format_version=2))
     with pytest.raises(blrinfer.CheckpointError, match=r"format version 2.*upgrade"):
