@@ -11,12 +11,38 @@ from blrinfer.models.registration import register_with_transformers as _register
 
 if TYPE_CHECKING:
     from blrinfer.converters.compress import compress
+    from blrinfer.linalg.matrix import TLRMatrix
+    from blrinfer.linalg.product import GemmAnalysis, analyze_gemm, gemm, gemm_workspace
+    from blrinfer.linalg.recompress import gemm_compressed
+    from blrinfer.linalg.workspace import GemmWorkspace
     from blrinfer.models.checkpoint import load
 
-__all__ = ["BlrinferError", "CheckpointError", "compress", "load"]
+__all__ = [
+    "BlrinferError",
+    "CheckpointError",
+    "GemmAnalysis",
+    "GemmWorkspace",
+    "TLRMatrix",
+    "analyze_gemm",
+    "compress",
+    "gemm",
+    "gemm_compressed",
+    "gemm_workspace",
+    "load",
+]
 
 # torch and transformers take seconds to import, which `blrinfer --help` should not wait for.
-_HOMES = {"compress": "converters.compress", "load": "models.checkpoint"}
+_HOMES = {
+    "compress": "converters.compress",
+    "load": "models.checkpoint",
+    "TLRMatrix": "linalg.matrix",
+    "gemm": "linalg.product",
+    "analyze_gemm": "linalg.product",
+    "gemm_workspace": "linalg.product",
+    "gemm_compressed": "linalg.recompress",
+    "GemmAnalysis": "linalg.product",
+    "GemmWorkspace": "linalg.workspace",
+}
 
 
 def __getattr__(name: str) -> Any:

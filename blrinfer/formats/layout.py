@@ -87,6 +87,9 @@ class TLRLayout:
             for j, width in enumerate(self.widths):
                 self._check_tile(i, j, height, width)
 
+    def __hash__(self) -> int:
+        return hash(self.key)  # a string keeps its hash, and a tuple does not
+
     def _check_grid(self) -> None:
         for name, sizes in (("heights", self.heights), ("widths", self.widths)):
             if not sizes or any(type(size) is not int or size < 1 for size in sizes):
@@ -156,6 +159,13 @@ class TLRLayout:
     def values(self) -> int:
         """Values stored, padding included."""
         return self.outer_size + self.inner_size
+
+    @cached_property
+    def transposed(self) -> "TLRLayout":
+        """The layout of the transpose, whose outer factors are this one's inner factors as they lie, and so on."""
+        ranks, pivots = (tuple(zip(*table, strict=True)) for table in (self.ranks, self.pivots))
+        side: Side = "outer" if self.pivot_side == "inner" and any(map(any, pivots)) else "inner"
+        return TLRLayout(self.widths, self.heights, ranks, pivots, side, self.alignment)
 
     def to_record(self) -> dict[str, Any]:
         return {

@@ -20,6 +20,7 @@ from blrinfer.kernels.tables import Placed, place
 from blrinfer.kernels.tuning import Config, HopperConfig, PortableConfig
 
 BACKENDS = ("auto", "triton", "triton-portable", "cublas", "torch")
+HALF_TYPES = (torch.bfloat16, torch.float16)
 WORKSPACE_BYTES = 256 * 2**20
 
 # Activations are contiguous, and may have any leading dimensions.
@@ -56,21 +57,24 @@ def requested_backend() -> str:
     return name
 
 
-def _obstacle(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
+def obstacle_to(
+    backend: str, device: torch.device, dtype: torch.dtype, triton_types: tuple[torch.dtype, ...] = HALF_TYPES
+) -> str | None:
     """Why a back end cannot run, or None if it can."""
     card = card_of(device)
     if backend == "torch":
         return None
     if card is None:
-        return f"it needs an NVIDIA GPU, and the layer is on {device}"
+        return f"it needs an NVIDIA GPU, and the tensors are on {device}"
     if backend == "cublas":
         return None
     if find_spec("triton") is None:
         return "Triton is not installed"
     if card.major < 8:
         return "it needs a GPU of compute capability 8.0 or later"
-    if dtype not in (torch.bfloat16, torch.float16):
-        return f"it needs bfloat16 or float16, and the layer is {dtype}"
+    if dtype not in triton_types:
+        names = " or ".join(str(kind).removeprefix("torch.") for kind in triton_types)
+        return f"it needs {names}, and the tensors are {dtype}"
     return None
 
 
@@ -121,7 +125,7 @@ def route_for(plan: "Plan", configs: tuple[Config, Config], hopper: bool, varian
 
 def _choose(plan: "Plan", tokens: int, backend: str, variant: Variant) -> Route:
     card, both = card_of(variant.device), (plan.first, plan.second)
-    obstacle = _obstacle(backend.replace("auto", "triton"), variant.device, variant.dtype)
+    obstacle = obstacle_to(backend.replace("auto", "triton"), variant.device, variant.dtype)
     if obstacle and backend != "auto":
         raise BlrinferError(f"BLRINFER_BACKEND={backend} cannot run: {obstacle}")
     if backend == "cublas":

@@ -16,7 +16,7 @@ _GROUP = tl.constexpr(16)
 
 
 @triton.jit
-def _aligned(value: tl.tensor, GRANULE: tl.constexpr) -> tl.tensor:
+def aligned(value: tl.tensor, GRANULE: tl.constexpr) -> tl.tensor:
     """The value itself, in a form from which the compiler sees that it may use vector loads."""
     return value // GRANULE * GRANULE
 
@@ -48,22 +48,24 @@ def _prefetch(
 
 
 @triton.jit
-def _multiply(
+def multiply(
     left: tl.tensor,
     right: tl.tensor,
     left_mask: tl.tensor,
     right_mask: tl.tensor,
     depth: tl.tensor,
+    left_step: tl.tensor,
     right_step: tl.tensor,
     BLOCK_K: tl.constexpr,
     SPLIT: tl.constexpr,
     WHOLE_STEPS: tl.constexpr,
+    PRECISION: tl.constexpr = None,
 ) -> tl.tensor:
     """The product of the rows that `left` points to and the columns that `right` points to, in float32."""
     if SPLIT == 1:
         k = tl.arange(0, BLOCK_K)
         left_k, right_k = k[None, :], k[:, None]
-        left, left_mask = left[:, None] + left_k, left_mask[:, None]
+        left, left_mask = left[:, None] + left_k * left_step, left_mask[:, None]
         right, right_mask = right[None, :] + right_k * right_step, right_mask[None, :]
         total = tl.zeros((left.shape[0], right.shape[1]), tl.float32)
     else:
@@ -71,7 +73,7 @@ def _multiply(
         part: tl.constexpr = BLOCK_K // SPLIT
         k = tl.arange(0, SPLIT)[:, None] * part + tl.arange(0, part)[None, :]
         left_k, right_k = k[:, None, :], k[:, :, None]
-        left, left_mask = left[None, :, None] + left_k, left_mask[None, :, None]
+        left, left_mask = left[None, :, None] + left_k * left_step, left_mask[None, :, None]
         right, right_mask = right[None, None, :] + right_k * right_step, right_mask[None, None, :]
         total = tl.zeros((SPLIT, left.shape[1], right.shape[2]), tl.float32)
     for done in range(0, depth, BLOCK_K):
@@ -80,8 +82,8 @@ def _multiply(
         else:
             a = tl.load(left, mask=left_mask & (left_k < depth - done), other=0.0)
             b = tl.load(right, mask=right_mask & (right_k < depth - done), other=0.0)
-        total = tl.dot(a, b, total)
-        left += BLOCK_K
+        total = tl.dot(a, b, total, input_precision=PRECISION)
+        left += BLOCK_K * left_step
         right += BLOCK_K * right_step
     if SPLIT > 1:
         result = tl.sum(total, 0)
@@ -122,11 +124,11 @@ def portable_stage(
     rows = (group * _GROUP + within % group_size) * BLOCK_M + tl.arange(0, BLOCK_M)
 
     product, first = _find_product(table + fused_at, count, within // group_size, BLOCK_N, SLOTS)
-    width = _aligned(tl.load(product).to(tl.int32), GRANULE)
-    depth = _aligned(tl.load(product + 1).to(tl.int32), GRANULE)
-    source_column = _aligned(tl.load(product + 2), GRANULE)
-    target_column = _aligned(tl.load(product + 3), GRANULE)
-    panel = factor + _aligned(tl.load(product + 4), GRANULE)
+    width = aligned(tl.load(product).to(tl.int32), GRANULE)
+    depth = aligned(tl.load(product + 1).to(tl.int32), GRANULE)
+    source_column = aligned(tl.load(product + 2), GRANULE)
+    target_column = aligned(tl.load(product + 3), GRANULE)
+    panel = factor + aligned(tl.load(product + 4), GRANULE)
     columns = first + tl.arange(0, BLOCK_N)
     row_mask, column_mask = rows < tokens, columns < width
 
@@ -148,17 +150,19 @@ def portable_stage(
         left_mask, right_mask = tl.full([BLOCK_M], 1, tl.int1), tl.full([BLOCK_N], 1, tl.int1)
     else:
         read_rows, read_columns, left_mask, right_mask = rows, columns, row_mask, column_mask
-    source_rows = source + read_rows.to(tl.int64) * _aligned(source_stride, GRANULE)
+    source_rows = source + read_rows.to(tl.int64) * aligned(source_stride, GRANULE)
     left = source_rows + source_column
     if INNER:
         right = panel + read_columns.to(tl.int64) * depth
-        total = _multiply(left, right, left_mask, right_mask, depth, 1, BLOCK_K, SPLIT, WHOLE_STEPS)
+        total = multiply(left, right, left_mask, right_mask, depth, 1, 1, BLOCK_K, SPLIT, WHOLE_STEPS)
     else:
-        total = _multiply(left, panel + read_columns, left_mask, right_mask, depth, width, BLOCK_K, SPLIT, WHOLE_STEPS)
+        total = multiply(
+            left, panel + read_columns, left_mask, right_mask, depth, 1, width, BLOCK_K, SPLIT, WHOLE_STEPS
+        )
 
     if CARRY:
-        carry = _aligned(tl.load(product + 5).to(tl.int32), GRANULE)
-        carried = source_rows[:, None] + _aligned(tl.load(product + 6), GRANULE) + columns[None, :]
+        carry = aligned(tl.load(product + 5).to(tl.int32), GRANULE)
+        carried = source_rows[:, None] + aligned(tl.load(product + 6), GRANULE) + columns[None, :]
         total += tl.load(carried, mask=row_mask[:, None] & (columns < carry)[None, :], other=0.0)
     places = target_column + columns
     if bias is not None:
@@ -166,7 +170,7 @@ def portable_stage(
     if SCATTER:
         places = tl.load(table + scatter_at + places, mask=column_mask, other=0)
         places = tl.max_contiguous(tl.multiple_of(places, GRANULE), GRANULE)
-    out = target + rows.to(tl.int64)[:, None] * _aligned(target_stride, GRANULE) + places[None, :]
+    out = target + rows.to(tl.int64)[:, None] * aligned(target_stride, GRANULE) + places[None, :]
     tl.store(out, total.to(target.dtype.element_ty), mask=row_mask[:, None] & column_mask[None, :])
 
 

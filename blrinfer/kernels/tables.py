@@ -53,7 +53,7 @@ class Placed:
     stage: Stage
     fused_at: int  # the fields of each fused product
     scatter_at: int
-    pointers_at: int  # the panel, source and target offsets of the joined products, as three rows
+    pointers_at: int  # the source, panel and target offsets of the joined products, as three rows
     matrices: tuple[Matrix, ...]
     jobs: dict[float, Jobs]  # by width; empty where the Hopper kernel cannot run the stage
     copies_at: int  # the source column, or -1, and the target column of each chunk that has no depth
@@ -114,7 +114,7 @@ def place(stage: Stage, table: list[int]) -> Placed:
     fused_at = append(field for product in stage.fused for field in product)
     scatter_at = append(stage.scatter or ())
     gemms = [product for product in stage.joined if product.depth]
-    pointers_at = append([p.offset for p in gemms] + [p.source for p in gemms] + [p.target for p in gemms])
+    pointers_at = append([p.source for p in gemms] + [p.offset for p in gemms] + [p.target for p in gemms])
     matrices, origins = _matrices(stage)
     jobs, copies = {}, []
     if stage.granule == CHUNK and 0 < len(matrices) <= MAX_MATRICES:

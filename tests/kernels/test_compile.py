@@ -1,14 +1,20 @@
 """Every kernel variant that the rules can choose builds for its cards, without a GPU."""
 
+import re
+
 import pytest
 import torch
 
+import blrinfer
 from blrinfer.eval.synthetic import varied_layout
 from blrinfer.formats.grid import Grid
 from blrinfer.kernels import tuning
+from blrinfer.kernels.dispatch import Card
+from blrinfer.kernels.gemm import program
 from blrinfer.kernels.launch import Launcher
 from blrinfer.kernels.plan import stages
 from tests.kernels.cases import ALIGNED, SMALL, Case
+from tests.linalg.cases import random_tlr
 
 triton = pytest.importorskip("triton")
 
@@ -32,16 +38,21 @@ class AbsentCard:
         return 0
 
 
-def build(monkeypatch, capability, case, first, make_stage):
-    """One stage of the case, compiled from the arguments that a real call passes."""
+def compile_only(monkeypatch, capability):
+    """Gives a list that gains each kernel that would be launched, compiled from the arguments of the real call."""
     built = []
 
-    def compile_only(launcher, programs, device, *args):
+    def launch(launcher, programs, device, *args):
         options = launcher.constants | launcher.options
         built.append(launcher.kernel.warmup(*args, grid=(programs,), **options))
 
     monkeypatch.setattr(triton.runtime.driver, "_active", AbsentCard(capability))
-    monkeypatch.setattr(Launcher, "__call__", compile_only)
+    monkeypatch.setattr(Launcher, "__call__", launch)
+    return built
+
+
+def build(monkeypatch, capability, case, first, make_stage):
+    built = compile_only(monkeypatch, capability)
     kernels = [make_stage(case.plan.first if first else case.plan.second), lambda *_: None]
     case.run_stages(case.input(3), *(kernels if first else kernels[::-1]))
     (kernel,) = built
@@ -94,3 +105,17 @@ def test_hopper_kernel_keeps_its_multiplications_in_flight(name, first, width, m
     assert kernel.metadata.shared <= HOPPER_SHARED_BYTES
     # Short of registers, ptxas waits after every multiplication, and says so only in a remark.
     assert 0 < kernel.asm["sass"].count("WARPGROUP.DEPBAR") <= kernel.asm["sass"].count("HGMMA") / 2
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [(86, torch.bfloat16), (86, torch.float32), (90, torch.float16)])
+@pytest.mark.parametrize("tile", [64, 512])
+def test_general_product_loads_vectors_and_fits_a_small_card(tile, capability, dtype, monkeypatch):
+    monkeypatch.setenv("BLRINFER_BACKEND", "triton")
+    monkeypatch.setattr(program, "obstacle_to", lambda *_: None)
+    monkeypatch.setattr(program, "card_of", lambda _: Card(capability // 10, 20))
+    built, a = compile_only(monkeypatch, capability), random_tlr([tile] * 3, [tile] * 3, tile // 4, False, dtype)
+    blrinfer.analyze_gemm(a, a)(a, a)
+    assert len(built) == 3
+    for kernel in built:
+        assert kernel.metadata.shared <= SMALL_CARD_SHARED_BYTES
+        assert not re.search(r"(ld|st)\.global\.b(16|32) ", kernel.asm["ptx"])

@@ -12,8 +12,11 @@ import pytest
 import torch
 from hypothesis import given, settings
 
+from blrinfer.kernels.dispatch import Card
+from blrinfer.kernels.gemm import program
 from blrinfer.kernels.tuning import PortableConfig
 from tests.kernels.cases import SMALL, Case, layouts
+from tests.linalg.cases import NAMED
 
 pytest.importorskip("triton")
 
@@ -44,6 +47,15 @@ if os.environ.get("TRITON_INTERPRET") == "1":
     def test_more_token_blocks_than_a_group():
         check(SMALL["whole"], 16 * 17 + 5, PortableConfig(16, 64, 128, 4, 3))
 
+    @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+    @pytest.mark.parametrize("name", NAMED)
+    def test_general_product(name, dtype, monkeypatch):
+        monkeypatch.setenv("BLRINFER_BACKEND", "triton-portable")
+        monkeypatch.setattr(program, "obstacle_to", lambda *_: None)
+        monkeypatch.setattr(program, "card_of", lambda _: Card(8, 4))
+        launches = [launch for run in NAMED[name].check(dtype)._program.runs for half in run for launch in half]
+        assert {launch.backend for launch in launches} == {"triton-portable"}
+
     @settings(max_examples=15)
     @given(layouts())
     def test_any_layout(layout):
@@ -55,4 +67,4 @@ else:
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
         result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout[-5000:]
-        assert f"{3 * len(SMALL) + 2} passed" in result.stdout
+        assert f"{3 * len(SMALL) + 2 * len(NAMED) + 2} passed" in result.stdout

@@ -1,0 +1,1 @@
+"""TLR matrices for general use, and their products."""

@@ -1,0 +1,224 @@
+"""The public TLR matrix."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from blrinfer.errors import BlrinferError
+from blrinfer.formats.layout import Table, Tile, TLRLayout
+from blrinfer.formats.packing import PackedTLR
+from blrinfer.kernels.gemm.batched import float32_precision
+from blrinfer.kernels.gemm.operands import compressed
+from blrinfer.linalg import files
+from blrinfer.linalg.tiles import Pair, check_matrix, grid_of, packed_tiles
+from blrinfer.linalg.truncation import Place, Truncator, norm_of, squared_budget
+
+
+class TLRMatrix:
+    """A matrix cut into tiles, each stored as `u @ v.T` at a rank of its own. The diagonal tiles may be dense.
+
+    Make one with `from_dense`, `from_factors` or `load`. It carries no gradient.
+    """
+
+    def __init__(self, packed: PackedTLR, diagonal: Tensor | None, by_columns: bool = False) -> None:
+        if not isinstance(packed, PackedTLR):
+            raise BlrinferError("make a TLRMatrix with from_dense, from_factors or load")
+        self._packed, self._diagonal = packed, diagonal
+        self._operand = compressed(packed.layout, diagonal is not None, by_columns)
+
+    @classmethod
+    def from_dense(
+        cls,
+        matrix: Tensor,
+        tile: int | tuple[int, int] = 256,
+        *,
+        rank: int | Sequence[Sequence[int]] | None = None,
+        tol: float | None = None,
+        dense_diagonal: bool = False,
+        method: str = "auto",
+        seed: int = 0,
+    ) -> "TLRMatrix":
+        """Compress a matrix, on its device and in its type. Give `rank` or `tol`.
+
+        Args:
+            tile: The side of a tile, or its height and width. Tiles on the boundary may be smaller.
+            rank: One rank for all tiles, or a table of them. A tile's shorter side caps its rank.
+            tol: A bound on the Frobenius norm of the error, over that of the whole matrix.
+            dense_diagonal: Whether to keep the tiles (i, i) as they are.
+            method: "svd", "randomized", or "auto", which is randomized for tiles larger than 256.
+            seed: For the randomized method.
+        """
+        check_matrix(matrix, "the matrix")
+        grid = grid_of(matrix.shape, tile)
+        truncator = Truncator(matrix.dtype, matrix.device, method, seed)
+        return approximate(lambda place: matrix.detach()[_span(place)], grid, truncator, rank, tol, dense_diagonal)
+
+    @classmethod
+    def from_factors(
+        cls, factors: Sequence[Sequence[Pair | None]], diagonal: Sequence[Tensor] | None = None
+    ) -> "TLRMatrix":
+        """Pack a copy of the given tiles.
+
+        Args:
+            factors: For each tile row, its tiles: (u, v), with u [height, rank] and v [width, rank], or None for an
+                empty one.
+            diagonal: The dense tiles (i, i). Their factors must be None.
+        """
+        return cls(*packed_tiles(factors, diagonal))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], device: str | torch.device = "cpu") -> "TLRMatrix":
+        """Read a file that `save` wrote. A damaged one raises CheckpointError."""
+        return cls(*files.read(Path(path), torch.device(device)))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file."""
+        tiles = self.diagonal_tiles
+        files.write(Path(path), self._packed, None if tiles is None else torch.cat([t.flatten() for t in tiles]))
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self._packed.layout.shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._packed.outer.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._packed.outer.device
+
+    @property
+    def heights(self) -> tuple[int, ...]:
+        """Of the tile rows."""
+        return self._packed.layout.heights
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Of the tile columns."""
+        return self._packed.layout.widths
+
+    @property
+    def ranks(self) -> Tensor:
+        """[tile rows, tile columns], on the CPU. A tile of the dense diagonal has no factors, and so 0."""
+        return torch.tensor(self._packed.layout.ranks)
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes of all stored values, with the padding of each rank to 16 bytes."""
+        return sum(tensor.nbytes for tensor in (*self._packed[1:], self._diagonal) if tensor is not None)
+
+    @property
+    def T(self) -> "TLRMatrix":
+        """The transpose, on the same storage."""
+        (layout, outer, inner), by_columns = self._packed, self._operand.T.diagonal_by_columns
+        return TLRMatrix(PackedTLR(layout.transposed, inner, outer), self._diagonal, by_columns)
+
+    def factors(self, row: int, column: int) -> Pair:
+        """Views (u, v) of one tile's factors."""
+        rows, columns = self._packed.layout.grid
+        if not (0 <= row < rows and 0 <= column < columns):
+            raise BlrinferError(f"a {rows}x{columns} grid has no tile ({row}, {column})")
+        tile = self._packed.layout.tiles[row * columns + column]
+        outer, inner = self._packed.stored(tile)
+        return outer[: tile.rank].T, inner[: tile.rank].T
+
+    @property
+    def diagonal_tiles(self) -> list[Tensor] | None:
+        """Views of the dense diagonal's tiles, if there is one."""
+        if self._diagonal is None:
+            return None
+        shapes = list(zip(self.heights, self.widths, strict=False))
+        parts = zip(self._diagonal.split([math.prod(shape) for shape in shapes]), shapes, strict=True)
+        by_columns = self._operand.diagonal_by_columns
+        return [part.view(shape[::-1]).T if by_columns else part.view(shape) for part, shape in parts]
+
+    def _dense_tile(self, tile: Tile) -> Tensor:
+        if tile.row == tile.column and (diagonal := self.diagonal_tiles):
+            return diagonal[tile.row]
+        u, v = self.factors(tile.row, tile.column)
+        with float32_precision(self.device, self.dtype), torch.autocast(self.device.type, enabled=False):
+            return u @ v.T
+
+    def to_dense(self) -> Tensor:
+        dense = self._packed.outer.new_empty(self.shape)
+        for tile in self._packed.layout.tiles:
+            dense[_span(tile)] = self._dense_tile(tile)
+        return dense
+
+    def to(self, *args: Any, **kwargs: Any) -> "TLRMatrix":
+        """On another device or in another type, with the arguments of `Tensor.to`."""
+        (layout, outer, inner), diagonal = self._packed, self._diagonal
+        packed = PackedTLR(layout, outer.to(*args, **kwargs), inner.to(*args, **kwargs))
+        diagonal = None if diagonal is None else diagonal.to(*args, **kwargs)
+        moved = TLRMatrix(packed, diagonal, self._operand.diagonal_by_columns)
+        if moved.dtype == self.dtype:
+            return moved
+        rows, columns = map(range, layout.grid)
+        return TLRMatrix.from_factors([[moved.factors(i, j) for j in columns] for i in rows], moved.diagonal_tiles)
+
+    def __matmul__(self, other: "TLRMatrix | Tensor") -> Tensor:
+        """`gemm(self, other)`. It also takes a vector."""
+        if isinstance(other, Tensor) and other.dim() == 1:
+            return (self @ other[:, None])[:, 0]
+        from blrinfer.linalg.product import gemm  # which needs this class
+
+        return gemm(self, other)
+
+    def __rmatmul__(self, other: Tensor) -> Tensor:
+        from blrinfer.linalg.product import gemm
+
+        return self.T @ other if isinstance(other, Tensor) and other.dim() == 1 else gemm(other, self)
+
+    def __repr__(self) -> str:
+        (height, width), (rows, columns), ranks = self.shape, self._packed.layout.grid, self.ranks
+        return (
+            f"TLRMatrix({height}x{width}, grid={rows}x{columns}, ranks={ranks.min()} to {ranks.max()}, "
+            f"dense_diagonal={self._diagonal is not None}, dtype={self.dtype}, device={self.device})"
+        )
+
+
+def _span(tile: Tile) -> tuple[slice, slice]:
+    return slice(tile.top, tile.top + tile.height), slice(tile.left, tile.left + tile.width)
+
+
+def _rank_table(rank: Any, grid: TLRLayout) -> Table:
+    rows, columns = grid.grid
+    try:
+        table = torch.as_tensor(rank)
+    except (TypeError, ValueError, RuntimeError):
+        table = torch.tensor(math.nan)
+    if table.is_floating_point() or table.shape not in ((), (rows, columns)) or (table < 0).any():
+        raise BlrinferError(f"rank must be an integer from 0 up, or a {rows}x{columns} table of them")
+    return tuple(map(tuple, table.expand(rows, columns).tolist()))
+
+
+def approximate(
+    values_of: Callable[[Tile], Tensor],
+    grid: TLRLayout,
+    truncator: Truncator,
+    rank: Any,
+    tol: float | None,
+    dense_diagonal: bool,
+) -> TLRMatrix:
+    """Compress a matrix that is given a tile at a time. With `tol` each is asked for twice, first for its norm."""
+    if (rank is None) == (tol is None):
+        raise BlrinferError("give either rank or tol")
+    tiles = {(tile.row, tile.column): tile for tile in grid.tiles}
+    places: list[Place] = [(i, j) for i, j in tiles if i != j or not dense_diagonal]
+    if tol is None:
+        ranks = _rank_table(rank, grid)
+        found = {(i, j): truncator.to_rank(values_of(tiles[i, j]), ranks[i][j]) for i, j in places}
+    else:
+        budget = squared_budget(tol, truncator.dtype)
+        norm = math.hypot(*(norm_of(values_of(tile)) for tile in grid.tiles))
+        found = truncator.to_tolerance(lambda place: values_of(tiles[place]), places, norm, budget)
+    rows, columns = map(range, grid.grid)
+    factors = [[(found[i, j].outer.T, found[i, j].inner.T) if (i, j) in found else None for j in columns] for i in rows]
+    diagonal = [values_of(tiles[i, i]) for i in range(min(grid.grid))] if dense_diagonal else None
+    return TLRMatrix.from_factors(factors, diagonal)
