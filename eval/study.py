@@ -17,14 +17,14 @@ from typing import Any, NamedTuple
 import torch
 from plot import plot
 
-from blrinfer.converters.compress import convert
+from blrinfer.converters.language import convert
 from blrinfer.converters.recovery.recover import recover
 from blrinfer.converters.recovery.settings import Recovery
 from blrinfer.converters.settings import Method, Settings
 from blrinfer.eval.protocol import measure
 from blrinfer.eval.results import machine, write_results
 from blrinfer.formats.grid import Grid
-from blrinfer.models.checkpoint import load, load_tokenizer, save, save_tokenizer_too
+from blrinfer.models.checkpoint import load, load_tokenizer, save, save_with
 from blrinfer.models.devices import pick_device
 from blrinfer.models.summary import inspect
 
@@ -74,7 +74,7 @@ def compressed(args: argparse.Namespace, run: Run) -> Path:
         settings = replace(METHODS[run.method], keep=run.keep, calibration=calibration, samples=128, seq_len=1024)
         device, tokenizer = pick_device(None), load_tokenizer(run.model)
         model = convert(load(run.model, device_map=device), tokenizer, settings, device, False)
-        save_tokenizer_too(model, tokenizer)
+        save_with(model, tokenizer)
         save(model, folder, overwrite=False)
     return folder
 

@@ -17,6 +17,7 @@ app.command("generate")(running.generate)
 app.command("eval")(measuring.evaluate)
 app.command("inspect")(running.inspect)
 app.command("recover")(converting.recover)
+app.command("import")(converting.import_checkpoint)
 app.command("bench")(measuring.bench)
 
 

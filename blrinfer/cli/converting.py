@@ -1,9 +1,10 @@
 """The commands that write a checkpoint."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from blrinfer.cli.options import Checkpoint, Device, Model, Overwrite, Seed, Window
 from blrinfer.cli.printing import quality_rows, size, table
@@ -21,18 +22,25 @@ def _share(text: str) -> float:
 def compress(
     model: Model,
     output: Annotated[Path | None, Option("--output", "-o", help="Default: the model's name plus -blr.")] = None,
-    keep: Annotated[str, Option(metavar="SHARE", help="The share of the blocks' linear weights to store.")] = "0.8",
-    structure: Annotated[str, Option(help="auto (pivoted tiles), or plain tlr or lowrank.")] = "auto",
+    keep: Annotated[
+        str | None, Option(metavar="SHARE", help="The share of the blocks' linear weights to store. Default: 0.8.")
+    ] = None,
+    structure: Annotated[
+        str | None, Option(help="auto (pivoted tiles, the default), tlr, lowrank, monarch or blast.")
+    ] = None,
     grid: Annotated[str | None, Option(help="strips:N or ROWSxCOLS. Default: the MLP in strips.")] = None,
-    calibration: Annotated[str, Option(help="self (sampled from the model), a file, a data set or none.")] = "self",
+    calibration: Annotated[
+        str, Option(help="self (sampled from the model), a file, a data set, a folder of images or none.")
+    ] = "self",
     samples: Annotated[int | None, Option(help="Calibration windows. Default: 128 on a GPU, 32 on a CPU.")] = None,
     seq_len: Window = None,
     seed: Seed = 0,
     device: Device = None,
+    recipe: Annotated[Path | None, Option(help="A TOML file with a structure, a grid, exclusions or ranks.")] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Compress a model and save it as a checkpoint."""
-    share = _share(keep)
+    share = None if keep is None else _share(keep)
     from blrinfer.converters.compress import compress
     from blrinfer.models.checkpoint import check_destination, save
 
@@ -48,18 +56,42 @@ def compress(
         seq_len=seq_len,
         seed=seed,
         device=device,
+        recipe=recipe,
     )
     save(result, output, overwrite)
-    report = result.config.quantization_config.report
-    before, after, held_out = report["dense_bytes"], report["bytes"], report["held_out"]
-    text = "sampled from the dense model" if calibration in ("self", "none") else f"of {report['calibration']}"
+    report = (getattr(result, "quantization_config", None) or result.config.quantization_config).report
+    before, after, rows = report["dense_bytes"], report["bytes"], []
+    if held_out := report.get("held_out"):
+        origin = "sampled from the dense model" if calibration in ("self", "none") else f"of {report['calibration']}"
+        count = next((f"{held_out[unit]} {unit}" for unit in ("tokens", "images") if unit in held_out), "inputs")
+        name = "Held-out text" if "tokens" in held_out else "Held out"
+        rows = [(name, f"{count} {origin}; the baseline is the dense model"), *quality_rows(held_out)]
     table(
         [
             ("Saved", output),
             ("Keep", f"{report['keep']:.4f} of the blocks' linear weights"),
             ("Size", f"{size(before)} -> {size(after)} ({after / before:.1%}), embeddings included"),
-            ("Held-out text", f"{held_out['tokens']} tokens {text}; the baseline is the dense model"),
-            *quality_rows(held_out),
+            *rows,
+        ]
+    )
+
+
+def import_checkpoint(
+    source: Annotated[str, Argument(help="A hub id or a folder.")],
+    output: Annotated[Path, Option("--output", "-o", help="The folder for the checkpoint.")],
+    overwrite: Overwrite = False,
+) -> None:
+    """Turn a checkpoint of the original BLAST or Monarch code into one of blrinfer's."""
+    from blrinfer.converters.importing import import_checkpoint
+
+    found = import_checkpoint(source, output, overwrite)
+    kinds = Counter(layer["kind"] for layer in found["layers"])
+    table(
+        [
+            ("Saved", output),
+            ("Layers", ", ".join(f"{count} {kind}" for kind, count in kinds.items())),
+            ("Keep", f"{found['keep']:.4f} of the blocks' linear weights"),
+            ("Size", size(found["bytes"])),
         ]
     )
 

@@ -15,18 +15,27 @@ def evaluate(
     text: Annotated[str | None, Option(help="A file or a data set. Default: WikiText-2 from the hub.")] = None,
     seq_len: Annotated[int | None, Option(help="Tokens in a window. Default: 2048, or the model's limit.")] = None,
     max_windows: Annotated[int | None, Option(min=1, help="Score only the first windows.")] = None,
+    images: Annotated[
+        str | None, Option(help="For an image classifier: a folder, with one for each class in it.")
+    ] = None,
     baseline: Annotated[str | None, Option(help="A model to compare with, such as the dense one.")] = None,
     device: Device = None,
     as_json: Json = False,
 ) -> None:
-    """Measure perplexity, and with --baseline the divergence from another model."""
+    """Measure perplexity or accuracy, and with --baseline the divergence from another model."""
+    if images is not None and any(flag is not None for flag in (text, seq_len, max_windows)):
+        raise BlrinferError("--text, --seq-len and --max-windows are for language models; drop them, or --images")
+    from blrinfer.eval.images import measure_images
     from blrinfer.eval.protocol import measure
 
-    result = measure(model, text, seq_len, max_windows, baseline, device)
+    if images is None:
+        result, unit = measure(model, text, seq_len, max_windows, baseline, device), "tokens"
+    else:
+        result, unit = measure_images(model, images, baseline, device), "images"
     if as_json:
         print(json.dumps(result))
     else:
-        table([*quality_rows(result), ("Tokens", result["tokens"]), ("Protocol", result["protocol"])])
+        table([*quality_rows(result), (unit.capitalize(), result[unit]), ("Protocol", result["protocol"])])
 
 
 def _counts(text: str) -> list[int]:

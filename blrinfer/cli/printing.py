@@ -3,6 +3,18 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+_FIGURES = (
+    ("perplexity", "Perplexity", ".3f", ""),
+    ("baseline_perplexity", "Baseline's perplexity", ".3f", ""),
+    ("ratio", "Ratio", ".4f", ""),
+    ("accuracy", "Accuracy", ".1%", ""),
+    ("baseline_accuracy", "Baseline's accuracy", ".1%", ""),
+    ("kl_divergence", "KL divergence", ".4f", " nats"),
+    ("top_token_agreement", "Top-token agreement", ".1%", ""),
+    ("agreement", "Top-class agreement", ".1%", ""),
+    ("output_error", "Relative error of the output", ".4f", ""),
+)
+
 
 def size(count: int) -> str:
     unit, scale = ("GB", 1e9) if count >= 1e9 else ("MB", 1e6) if count >= 1e6 else ("kB", 1e3)
@@ -17,12 +29,10 @@ def table(rows: Sequence[Sequence[object]]) -> None:
 
 
 def quality_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
-    rows = [("Perplexity", f"{quality['perplexity']:.3f} +/- {quality['perplexity_standard_error']:.3f}")]
-    if "ratio" in quality:
-        rows += [
-            ("Baseline's perplexity", f"{quality['baseline_perplexity']:.3f}"),
-            ("Ratio", f"{quality['ratio']:.4f} +/- {quality['ratio_standard_error']:.4f}"),
-            ("KL divergence", f"{quality['kl_divergence']:.4f} nats a token"),
-            ("Top-token agreement", f"{quality['top_token_agreement']:.1%}"),
-        ]
+    """The figures that a result has, each with its standard error where it has one."""
+    rows = []
+    for key, name, style, unit in _FIGURES:
+        if key in quality:
+            error = quality.get(f"{key}_standard_error")
+            rows.append((name, f"{quality[key]:{style}}{'' if error is None else f' +/- {error:{style}}'}{unit}"))
     return rows

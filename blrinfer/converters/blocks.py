@@ -1,6 +1,5 @@
 """Running a model one block at a time, with nothing known about its architecture."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
@@ -9,31 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from blrinfer.errors import BlrinferError
-from blrinfer.models.devices import bfloat16_pays, running_dtype
-from blrinfer.models.walk import find_blocks
+from blrinfer.models.devices import bfloat16_pays
+from blrinfer.models.walk import copy_module, find_blocks
 
 Hook = Callable[[str, Tensor, Tensor], None]  # called with a layer's name, its input and its output
 
 
 class Stop(Exception):
     """Raised by a hook that has seen all it needs of a forward pass."""
-
-
-def copy_module(module: Any, device: torch.device, dtype: torch.dtype | None = None, keep: tuple = ()) -> Any:
-    """A copy whose parameters share memory with the original wherever they need no conversion.
-
-    Objects in `keep` are shared, not copied.
-    """
-    memo: dict[int, Any] = {id(kept): kept for kept in keep}
-    for parameter in module.parameters():
-        data = parameter.detach().to(device, dtype if parameter.is_floating_point() else None)
-        memo[id(parameter)] = nn.Parameter(data, parameter.requires_grad)
-    return copy.deepcopy(module, memo).to(device)
-
-
-def working_copy(model: Any, device: torch.device) -> Any:
-    dtype = running_dtype(model.dtype, device)
-    return copy_module(model, device, None if dtype == model.dtype else dtype).eval()
 
 
 @contextmanager

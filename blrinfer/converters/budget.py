@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from blrinfer.converters.allocate import allocate
 from blrinfer.converters.narrowing import choose_widths
+from blrinfer.converters.settings import Settings
 from blrinfer.converters.survey import BlockSurvey
 from blrinfer.errors import BlrinferError
 from blrinfer.models.summary import VALUES_AN_INDEX
@@ -17,7 +18,7 @@ class Share(NamedTuple):
     values: int
 
 
-def narrowed(surveys: Sequence[BlockSurvey], budget: float) -> list[BlockSurvey]:
+def _narrowed(surveys: Sequence[BlockSurvey], budget: float) -> list[BlockSurvey]:
     """The surveys with the width of every MLP settled. `budget` is for the layers that they have options for."""
     mlps = [widths for survey in surveys for widths in survey.widths.values()]
     if not mlps:
@@ -63,3 +64,29 @@ class Budget:
     def spend(self, values: int) -> None:
         """Record values as spent, or give them back if negative."""
         self._spare -= values
+
+
+class _RecipeBudget(Budget):
+    """Each layer has the size that its rank gives it, and passes nothing on."""
+
+    def __init__(self, surveys: Sequence[BlockSurvey]) -> None:
+        self._spare, self._shares = 0, {}
+        for index, survey in enumerate(surveys):
+            for name, size in survey.sizes.items():
+                self._shares[index, name] = Share(allocate(survey.options[name], size).ranks, size)
+
+    def draw(self, index: int, names: Sequence[str]) -> tuple[list[int], float]:
+        self._spare = 0
+        return super().draw(index, names)
+
+
+def budget_for(
+    surveys: Sequence[BlockSurvey], total: int, fitted: int, settings: Settings
+) -> tuple[list[BlockSurvey], Budget]:
+    """The surveys with their MLPs' widths settled, and the budget. Of `total` dense values, they cover `fitted`."""
+    if not fitted:
+        raise BlrinferError("no linear layer is left to compress")
+    if settings.recipe.ranks:
+        return list(surveys), _RecipeBudget(surveys)
+    surveys = _narrowed(surveys, settings.keep * total - (total - fitted))
+    return surveys, Budget(surveys, settings.keep * total, total - fitted, settings.global_price)

@@ -1,49 +1,36 @@
-"""The converter from end to end: calibrate, survey, allocate, fit, and measure what was lost."""
+"""The converter's entrance: from a user's arguments to settings, and to the converter for that kind of model."""
 
-import hashlib
 import os
-import tempfile
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
-from blrinfer.converters.blocks import Runner, copy_module, working_copy
-from blrinfer.converters.budget import Budget, narrowed
-from blrinfer.converters.calibration import Windows, gather
-from blrinfer.converters.fit import Fitter
+from blrinfer.converters import examples
+from blrinfer.converters.examples import Examples
+from blrinfer.converters.language import convert
+from blrinfer.converters.others import convert_module
+from blrinfer.converters.recipe import Recipe
 from blrinfer.converters.settings import Settings
-from blrinfer.converters.survey import BlockSurvey, Scratch, survey, survey_weights
+from blrinfer.converters.source import check_dense, check_source
 from blrinfer.errors import BlrinferError
-from blrinfer.eval.quality import evaluate
-from blrinfer.eval.text import source_name
+from blrinfer.eval.examples import Example
 from blrinfer.formats.grid import Grid
-from blrinfer.models.checkpoint import (
-    Source,
-    load,
-    load_config,
-    load_tokenizer,
-    quantization_method,
-    save_tokenizer_too,
-)
+from blrinfer.models.checkpoint import Source, load, load_config, load_image_processor, load_tokenizer, save_with
 from blrinfer.models.devices import pick_device
-from blrinfer.models.plugin import BlrinferConfig
-from blrinfer.models.records import FORMAT_VERSION, METHOD, layer_records
-from blrinfer.models.summary import summarize, tensor_bytes
-from blrinfer.models.walk import dense_layers, find_blocks, replace_layer, weight_of
-from blrinfer.progress import track
+from blrinfer.models.families import Family, family_of
+from blrinfer.models.modules import module_config
+from blrinfer.models.walk import working_copy
 
 
 def compress(
-    model: Source | PreTrainedModel,
-    keep: float = 0.8,
+    model: Source | nn.Module,
+    keep: float | None = None,
     *,
-    structure: str = "auto",
+    structure: str | None = None,
     grid: str | None = None,
     calibration: str | os.PathLike[str] = "self",
     samples: int | None = None,
@@ -52,144 +39,82 @@ def compress(
     device: str | torch.device | None = None,
     tokenizer: Any = None,
     progress: bool = True,
-) -> PreTrainedModel:
-    """Compress a causal language model, and return the result as a new model. The source is not changed.
+    recipe: str | os.PathLike[str] | None = None,
+    example_inputs: Example | list[Example] | None = None,
+) -> Any:
+    """Compress a model, and return the result as a new one with a `save_pretrained`. The source is not changed.
 
     Args:
-        model: A hub id, a folder or a transformers model.
-        keep: The share of the blocks' linear weights to store.
-        structure: "auto" for pivoted tiles on the grid that suits each layer, or plain "tlr" or "lowrank".
-        grid: "strips:N" or "ROWSxCOLS", for every layer. By default the MLP is cut into strips.
-        calibration: "self" for text that the model samples, a file, a data set on the hub, or "none".
-        samples: Windows to calibrate on: by default 128 on a GPU and 32 on a CPU.
+        model: A hub id, a folder or a module.
+        keep: The share of the blocks' linear weights to store: by default 0.8.
+        structure: "auto", the default, for pivoted tiles on the grid that suits each layer; plain "tlr" or
+            "lowrank"; "monarch" or "blast".
+        grid: "strips:N" or "ROWSxCOLS", for every layer. By default the MLP is cut into strips, and Monarch and
+            BLAST have 4x4.
+        calibration: "self" for inputs that the model samples, a text, a folder of images, or "none".
+        samples: Windows to calibrate on: by default 128 on a GPU and 32 on a CPU. Of images, 256 and 32.
         seq_len: Tokens in a window: by default 1024 on a GPU and 512 on a CPU.
         seed: Chooses the windows.
         device: Where to work: by default a GPU if there is one. A model object's result comes back on that
             object's device, and any other result on this one.
-        tokenizer: By default the one stored with the model. `save_pretrained` on the result writes it too.
+        tokenizer: The tokenizer or image processor: by default the one stored with the model. `save_pretrained`
+            on the result writes it too.
         progress: Whether to show progress on stderr.
+        recipe: A TOML file with a structure, a grid, layers to leave out, or ranks. Arguments override it.
+        example_inputs: What any other module calibrates on: a tensor, a tuple of arguments or a dict of keywords,
+            or a list of such batches.
 
-    The sizes, and the divergence from the source, are in `result.config.quantization_config.report`.
+    The sizes, and the divergence from the source, are in `result.config.quantization_config.report`. A module that
+    is not a transformers model has them in `result.quantization_config.report`.
     """
-    cut = None if grid is None else Grid.parse(grid)
-    settings = Settings(keep, structure, cut, os.fspath(calibration), samples, seq_len, seed)
+    chosen = Recipe() if recipe is None else Recipe.read(recipe)
+    if keep is not None and chosen.ranks:
+        raise BlrinferError("the recipe's ranks set the size; drop keep")
+    keep = next(share for share in (keep, chosen.keep, Settings.keep) if share is not None)
+    cut = None if (text := chosen.grid if grid is None else grid) is None else Grid.parse(text)
+    structure = (chosen.structure or Settings.structure) if structure is None else structure
+    settings = Settings(keep, structure, cut, os.fspath(calibration), samples, seq_len, seed, recipe=chosen)
     where = pick_device(device)
-    if isinstance(model, str | os.PathLike):
-        _check_dense(load_config(model))
-        tokenizer = load_tokenizer(model) if tokenizer is None else tokenizer
-        model = load(model, device_map=where)
-    elif not isinstance(model, PreTrainedModel) or model.get_output_embeddings() is None:
-        raise BlrinferError(f"compress takes a causal language model, and was given a {type(model).__name__}")
-    elif tokenizer is None and model.name_or_path:
-        # A model object may have come without one, and only calibration on a text needs it.
-        with suppress(BlrinferError):
-            tokenizer = load_tokenizer(model.name_or_path)
-    result = convert(model, tokenizer, settings, where, progress)
-    if tokenizer is not None:
-        save_tokenizer_too(result, tokenizer)
+    if not isinstance(model, str | os.PathLike | nn.Module):
+        raise BlrinferError(f"compress takes a hub id, a folder or a module, and was given a {type(model).__name__}")
+    if not isinstance(model, nn.Module) and module_config(model) is None:
+        check_dense(load_config(model))
+    dense = model if isinstance(model, nn.Module) else load(model, device_map=where)
+    check_source(dense, chosen)
+    family = family_of(dense)
+    if tokenizer is None and family in _PREPROCESSORS and dense.name_or_path:
+        # A model object may have come without one, and only some calibrations need it.
+        with suppress(*([BlrinferError] if dense is model else [])):
+            tokenizer = _PREPROCESSORS[family](dense.name_or_path)
+    if family == "language" and example_inputs is None:
+        result = convert(dense, tokenizer, settings, where, progress)
+    else:
+        inputs = _examples(dense, example_inputs, tokenizer, settings, where, progress)
+        result = convert_module(dense, inputs, settings, where, progress)
+    if tokenizer is not None and isinstance(result, PreTrainedModel):
+        save_with(result, tokenizer)
     return result
 
 
-def _check_dense(config: Any) -> None:
-    if method := quantization_method(config):
-        done = "compressed" if method == METHOD else f"quantized with {method}"
-        raise BlrinferError(f"the model is already {done}; compress the dense model that it was made from")
+_PREPROCESSORS: dict[Family, Callable[[Any], Any]] = {"language": load_tokenizer, "image": load_image_processor}
 
 
-def _check_weights(model: nn.Module) -> None:
-    for name, parameter in model.named_parameters():
-        if parameter.is_meta:
-            raise BlrinferError(f"{name} is offloaded; load the model without a device_map, or pass its folder")
-        if not parameter.isfinite().all():
-            raise BlrinferError(f"the source's {name} has values that are not finite")
-
-
-def _allocate(runner: Runner, surveys: list[BlockSurvey], settings: Settings) -> tuple[list[BlockSurvey], Budget]:
-    sizes = [{n: weight_of(layer).numel() for n, layer in dense_layers(block).items()} for block in runner.blocks]
-    total = sum(sum(block.values()) for block in sizes)
-    fitted = sum(block[name] for block, found in zip(sizes, surveys, strict=True) for name in found.options)
-    # Without gradients the losses of different layers cannot be compared.
-    global_price = settings.method.global_price and settings.calibration != "none"
-    surveys = narrowed(surveys, settings.keep * total - (total - fitted))
-    return surveys, Budget(surveys, settings.keep * total, total - fitted, global_price)
-
-
-def _fitted_blocks(
-    runner: Runner, windows: Windows, settings: Settings, dtype: torch.dtype, progress: bool
-) -> Iterator[tuple[BlockSurvey, dict[str, nn.Module]]]:
-    """Each block's survey and new layers, first block to last."""
-    if settings.calibration == "none":
-        surveys, budget = _allocate(runner, survey_weights(runner, windows.held_out, settings, progress), settings)
-        fitter = Fitter(runner, settings, budget, dtype)
-        for index, found in enumerate(track(surveys, "Fit", progress)):
-            yield found, fitter.without_data(index, found)
-        return
-    with tempfile.TemporaryDirectory(prefix="blrinfer-") as folder:
-        scratch = Scratch(Path(folder), runner)
-        surveys, budget = _allocate(runner, survey(runner, windows.calibration, settings, scratch, progress), settings)
-        fitter = Fitter(runner, settings, budget, dtype)
-        dense = hidden = runner.embed(windows.calibration)
-        for index, found in enumerate(track(surveys, "Fit", progress)):
-            layers, dense = fitter.calibrated(index, found, dense, hidden, scratch[index])
-            # The next block sees what the stored factors give, rounding included.
-            block = runner.block(index)
-            for name, layer in layers.items():
-                block.set_submodule(name, copy_module(layer, runner.device, torch.float32))
-            hidden = runner.run_all(index, block, hidden)
-            yield found, layers
-
-
-def _digest(tokens: Tensor) -> str:
-    return hashlib.sha256(tokens.long().contiguous().numpy().tobytes()).hexdigest()
-
-
-@torch.inference_mode(False)
-@torch.no_grad()
-def convert(
-    model: Any, tokenizer: Any, settings: Settings, device: torch.device, progress: bool, windows: Windows | None = None
-) -> Any:
-    """The compressed model, on the source's device. `windows` replaces the calibration that `settings` names."""
-    _check_dense(model.config)
-    _check_weights(model)
-    if settings.calibration == "none":
-        warnings.warn(
-            "without calibration the tiles are plain SVDs, and a language model comes out unusable: its "
-            "perplexity runs to thousands or millions. The default calibration needs no data set either",
-            stacklevel=2,
-        )
-    dense = working_copy(model, device)
-    windows = windows or gather(dense, tokenizer, settings, progress)
-    runner = Runner(dense, windows.held_out.shape[1])
-    settings = settings.for_tokens(windows.calibration.numel(), runner.hidden_size)
-
-    result = copy_module(model, model.device)
-    blocks, reordered = find_blocks(result)[1], {}
-    if settings.keep < 1:
-        for index, (found, layers) in enumerate(_fitted_blocks(runner, windows, settings, model.dtype, progress)):
-            for name, layer in layers.items():
-                replace_layer(blocks[index], name, layer.to(model.device).requires_grad_())
-            for mlp in found.reorderings:
-                consumer, *producers = (f"{runner.prefix}.{index}.{name}" for name in (mlp.consumer, *mlp.producers))
-                reordered[consumer] = {"producers": producers, "neurons": len(mlp.order)}
-    shared = {parameter.data_ptr() for parameter in model.parameters()}
-    for parameter in result.parameters():
-        if parameter.data_ptr() in shared:
-            parameter.data = parameter.data.clone()
-
-    quality = evaluate(working_copy(result, device), windows.held_out, dense)
-    report = {
-        "source": model.name_or_path,
-        "keep": summarize(result)["keep"],
-        "structure": settings.structure,
-        "seed": settings.seed,
-        "calibration": source_name(settings.calibration),
-        "calibration_windows": list(windows.calibration.shape),
-        "calibration_sha256": _digest(windows.calibration),
-        "dense_bytes": tensor_bytes(model),
-        "bytes": tensor_bytes(result),
-        "held_out": quality,
-    }
-    result.config.quantization_config = BlrinferConfig(
-        format_version=FORMAT_VERSION, layers=layer_records(result), reordered=reordered, report=report
-    )
-    return result.eval()
+def _examples(
+    model: nn.Module, inputs: Any, processor: Any, settings: Settings, device: torch.device, progress: bool
+) -> Examples:
+    family, calibration = family_of(model), settings.calibration
+    if settings.seq_len is not None:
+        raise BlrinferError("seq_len is for a language model that calibrates on text")
+    if inputs is not None:
+        if calibration not in ("self", "none") or settings.samples is not None:
+            raise BlrinferError("example_inputs are the calibration; drop calibration and samples")
+        return examples.given(inputs)
+    if calibration == "none":
+        return Examples([], [])
+    if family == "image":
+        if processor is None:
+            raise BlrinferError("reading images needs the model's image processor; pass it as tokenizer=")
+        return examples.from_images(processor, settings, device)
+    if family == "diffusion" and calibration == "self":
+        return examples.denoising(working_copy(model, device), settings, device, progress)
+    raise BlrinferError(f"a {type(model).__name__} calibrates on example_inputs; pass them to blrinfer.compress")

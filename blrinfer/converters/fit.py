@@ -1,23 +1,20 @@
 """The last pass, for one block: fit its layers in the order they run, refine them together, and pack them."""
 
-import copy
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from blrinfer.converters.blocks import Runner
-from blrinfer.converters.budget import Budget
 from blrinfer.converters.drift import Streams, corrected, drift_moments
 from blrinfer.converters.refine import epochs_for, refine
 from blrinfer.converters.settings import Settings
+from blrinfer.converters.spending import Spender
 from blrinfer.converters.statistics import backward_pass, moment
-from blrinfer.converters.storing import packed
-from blrinfer.converters.survey import BlockSurvey, start_fit
-from blrinfer.converters.tiles import LayerFit, fit_together, whole_if_better
+from blrinfer.converters.structures import start_fit
+from blrinfer.converters.survey import BlockSurvey
+from blrinfer.converters.tiles import LayerFit
 from blrinfer.converters.whitening import Root, damped
-from blrinfer.errors import BlrinferError
-from blrinfer.models.layer import TLRLinear
 from blrinfer.models.walk import NEURON_ORDER, bias_of, set_dense, weight_of
 
 
@@ -26,44 +23,21 @@ class Fitter:
     """What stays the same from block to block."""
 
     runner: Runner
-    settings: Settings
-    budget: Budget
-    dtype: torch.dtype  # of the stored values
+    spender: Spender
 
-    def _fit_group(self, index: int, fits: dict[str, LayerFit], sweeps: int) -> dict[str, LayerFit]:
-        ranks, values = self.budget.draw(index, list(fits))
-        price = fit_together(list(fits.values()), ranks, values, sweeps)
-        if self.settings.chooses_grid:
-            fits = {name: whole_if_better(fit, price) for name, fit in fits.items()}
-            if self.budget.all_drawn and all(len(fit.frames) == 1 for fit in fits.values()):
-                # No later layer can use what one tile saves over strips, so it goes into rank here.
-                fit_together(list(fits.values()), [], values, sweeps=1)
-        self.budget.spend(sum(sum(fit.values) for fit in fits.values()))
-        return fits
+    @property
+    def settings(self) -> Settings:
+        return self.spender.settings
 
     def _store(self, index: int, block: nn.Module, fits: dict[str, LayerFit]) -> dict[str, nn.Module]:
-        """The block's new layers, in the stored type. A layer that gains nothing stays dense."""
-        layers: dict[str, nn.Module] = {}
-        for name, fit in fits.items():
-            dense = block.get_submodule(name)
-            bias = None if (old := bias_of(dense)) is None else old.to(self.dtype, copy=True)
-            matrix = None if fit.is_dense else packed(fit, self.dtype)
-            if matrix is None or matrix.layout.values >= fit.weight.numel():
-                layers[name], values = copy.deepcopy(dense), fit.weight.numel()
-                set_dense(layers[name], fit.weight.to(self.dtype), bias)
-            else:
-                layers[name], values = TLRLinear(matrix, bias), matrix.layout.values
-            self.budget.spend(values - sum(fit.values))
-            if not all(parameter.isfinite().all() for parameter in layers[name].parameters()):
-                raise BlrinferError(f"the fit of {self.runner.prefix}.{index}.{name} is not finite in {self.dtype}")
-        return layers
+        return self.spender.store(block, fits, f"{self.runner.prefix}.{index}.")
 
     def without_data(self, index: int, survey: BlockSurvey) -> dict[str, nn.Module]:
         block = self.runner.block(index)
         fits: dict[str, LayerFit] = {}
         for name in survey.wiring.names:
             fit = start_fit(self.settings, self.runner.hidden_size, weight_of(block.get_submodule(name)), None, None)
-            fits |= self._fit_group(index, {name: fit}, sweeps=1)
+            fits |= self.spender.fit(index, {name: fit}, sweeps=1)
         return self._store(index, block, fits)
 
     def calibrated(
@@ -98,9 +72,7 @@ class Fitter:
                 name: start_fit(self.settings, runner.hidden_size, target, statistics.gradients.pop(name), inputs)
                 for name, target in targets.items()
             }
-            # Without a global price, the layers of a group must not trade values either.
-            for pool in [group] if method.global_price else [{name: fit} for name, fit in group.items()]:
-                fits |= self._fit_group(index, pool, method.sweeps)
+            fits |= self.spender.fit(index, group, method.sweeps)
             for name in names:
                 layer = block.get_submodule(name)
                 set_dense(layer, fits[name].weight, bias_of(layer))

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, field, replace
 
+from blrinfer.converters.recipe import Recipe
 from blrinfer.errors import BlrinferError
 from blrinfer.formats.grid import Grid, Tiling
 
-STRUCTURES = ("auto", "tlr", "lowrank")
+STRUCTURES = ("auto", "tlr", "lowrank", "monarch", "blast")
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Settings:
     seq_len: int | None = None
     seed: int = 0
     method: Method = field(default_factory=Method)
+    recipe: Recipe = field(default_factory=Recipe)
 
     def __post_init__(self) -> None:
         if not 0 < self.keep <= 1:
@@ -55,6 +57,8 @@ class Settings:
             return self.grid.over(height, width)
         if self.structure == "lowrank":
             return Grid().over(height, width)
+        if self.structure in ("monarch", "blast"):
+            return Grid(4, 4).over(height, width)
         strips = min(self.method.strips, max(height, width) // hidden_size)
         return Grid(max(1, strips), strips=True).over(height, width)
 
@@ -71,6 +75,11 @@ class Settings:
         return self.structure == "auto" and self.grid is None
 
     @property
+    def global_price(self) -> bool:
+        """Without gradients the losses of different layers cannot be compared."""
+        return self.method.global_price and self.calibration != "none" and not self.recipe.ranks
+
+    @property
     def narrows(self) -> bool:
         """It takes a price to choose a width, and drift correction to make up for the neurons that are left out."""
-        return self.chooses_grid and self.method.narrow and self.method.global_price and self.method.correct_drift
+        return self.chooses_grid and self.method.narrow and self.global_price and self.method.correct_drift

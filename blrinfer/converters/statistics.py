@@ -1,5 +1,6 @@
 """A block's two-sided statistics: second moments of each layer's inputs and of the gradients at its outputs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +41,10 @@ class Wiring:
     @property
     def names(self) -> list[str]:
         return [name for group in self.groups for name in group]
+
+    def only(self, wanted: Callable[[str], bool]) -> "Wiring":
+        groups = [kept for group in self.groups if (kept := list(filter(wanted, group)))]
+        return Wiring(groups, self.residual if self.residual and wanted(self.residual) else None)
 
 
 def trace(runner: Runner, index: int, block: nn.Module, hidden: Tensor) -> Wiring:

@@ -21,11 +21,11 @@ def _pack(layout: TLRLayout, tiles: list[Pivoted], dtype: torch.dtype) -> Packed
 
 def _stored_tiles(fit: LayerFit, side: Side) -> list[Pivoted]:
     tiles = []
-    for frame, tile, values in zip(fit.frames, fit.tiles, fit.values, strict=True):
+    for number, (frame, tile) in enumerate(zip(fit.frames, fit.tiles, strict=True)):
         if tile is None:
             tiles.append(_dense_tile(fit.weight[frame.rows, frame.columns], side))
         elif fit.pivoted:
-            tiles.append(pivot_within(tile, frame, side, fit.tiling.alignment, values))
+            tiles.append(pivot_within(tile, frame, side, fit.tiling.alignment, fit.values[number]))
         else:
             tiles.append(pivot(tile, frame, side, 0))
     return tiles

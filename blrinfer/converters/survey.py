@@ -4,7 +4,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
@@ -15,8 +14,8 @@ from blrinfer.converters.narrowing import Width, narrower
 from blrinfer.converters.neurons import Reordering, can_narrow, sort_neurons
 from blrinfer.converters.settings import Settings
 from blrinfer.converters.statistics import Wiring, backward_pass, loss_gradient, trace
+from blrinfer.converters.structures import start_fit
 from blrinfer.converters.tiles import LayerFit
-from blrinfer.converters.whitening import damped
 from blrinfer.errors import BlrinferError
 from blrinfer.models.walk import weight_of
 from blrinfer.progress import track
@@ -46,6 +45,12 @@ class BlockSurvey:
     options: dict[str, list[Options]]  # for each layer's tiles
     widths: dict[str, list[Width]] = field(default_factory=dict)  # of the MLPs that can narrow, by their last layer
     narrowing_loss: float = 0.0
+    sizes: dict[str, int] = field(default_factory=dict)  # the values of the layers that a recipe gives a rank
+
+    def add(self, name: str, fit: LayerFit, rank: int | None) -> None:
+        self.options[name] = fit.independent_options()
+        if rank is not None:
+            self.sizes[name] = fit.values_at(rank)
 
     def narrowed(self, widths: dict[str, Width]) -> "BlockSurvey":
         """The survey once each of those MLPs has chosen its width."""
@@ -58,19 +63,9 @@ class BlockSurvey:
         return replace(self, reorderings=reorderings, options=options, widths={}, narrowing_loss=loss)
 
 
-def start_fit(
-    settings: Settings, hidden_size: int, target: Tensor, gradients: Tensor | None, inputs: Tensor | None
-) -> LayerFit:
-    """A layer's fit, from its raw moments. A side without one weighs all its channels alike."""
-    method, (height, width) = settings.method, target.shape
-    if gradients is None or not method.two_sided:
-        gradients = torch.eye(height, device=target.device)
-    inputs = torch.eye(width, device=target.device) if inputs is None else inputs
-    tiling = settings.tiling(height, width, hidden_size)
-    moments = damped(gradients, method.gradient_damping), damped(inputs, method.input_damping)
-    return LayerFit(
-        target, *moments, tiling, settings.pivots(tiling), method.most_kept if settings.chooses_grid else 1.0
-    )
+def _wiring(runner: Runner, index: int, block: nn.Module, hidden: Tensor, settings: Settings) -> Wiring:
+    wiring = trace(runner, index, block, hidden)
+    return wiring.only(lambda name: settings.recipe.selects(f"{runner.prefix}.{index}.{name}"))
 
 
 def _sorts_neurons(settings: Settings, block: nn.Module, wiring: Wiring, hidden_size: int) -> bool:
@@ -93,19 +88,19 @@ def survey(runner: Runner, tokens: Tensor, settings: Settings, scratch: Scratch,
     for index in track(indices[::-1], "Survey, backward", progress):
         block, hidden = runner.block(index), scratch[index]
         scratch[index] = gradient
-        wiring = trace(runner, index, block, hidden[:1].float())
+        wiring = _wiring(runner, index, block, hidden[:1].float(), settings)
         statistics, _, gradient = backward_pass(runner, index, block, wiring, hidden, gradient, with_inputs=True)
         sorts = _sorts_neurons(settings, block, wiring, runner.hidden_size)
         reorderings = sort_neurons(runner, index, block, wiring, statistics, hidden) if sorts else []
-        options, widths, start = {}, {}, partial(start_fit, settings, runner.hidden_size)
+        start = partial(start_fit, settings, runner.hidden_size)
+        found.append(own := BlockSurvey(wiring, reorderings, {}))
         for name in wiring.names:
             fit = start(weight_of(block.get_submodule(name)), statistics.gradients[name], statistics.inputs[name])
-            options[name] = fit.independent_options()
+            own.add(name, fit, settings.recipe.rank_of(f"{runner.prefix}.{index}.{name}"))
         for mlp in reorderings:
             if settings.narrows and can_narrow(runner, index, block, mlp, hidden):
-                whole = Width(mlp.neurons, 0.0, {name: options[name] for name in (*mlp.producers, mlp.consumer)})
-                widths[mlp.consumer] = [whole, *narrower(block, mlp, statistics, settings.method, start)]
-        found.append(BlockSurvey(wiring, reorderings, options, widths))
+                whole = Width(mlp.neurons, 0.0, {name: own.options[name] for name in (*mlp.producers, mlp.consumer)})
+                own.widths[mlp.consumer] = [whole, *narrower(block, mlp, statistics, settings.method, start)]
     return found[::-1]
 
 
@@ -114,11 +109,8 @@ def survey_weights(runner: Runner, tokens: Tensor, settings: Settings, progress:
     hidden, found = runner.embed(tokens[:1]), []
     for index in track(range(len(runner.blocks)), "Survey", progress):
         block = runner.block(index)
-        wiring = trace(runner, index, block, hidden)
-        weights = {name: weight_of(block.get_submodule(name)) for name in wiring.names}
-        options = {
-            name: start_fit(settings, runner.hidden_size, weight, None, None).independent_options()
-            for name, weight in weights.items()
-        }
-        found.append(BlockSurvey(wiring, [], options))
+        found.append(own := BlockSurvey(_wiring(runner, index, block, hidden, settings), [], {}))
+        for name in own.wiring.names:
+            fit = start_fit(settings, runner.hidden_size, weight_of(block.get_submodule(name)), None, None)
+            own.add(name, fit, settings.recipe.rank_of(f"{runner.prefix}.{index}.{name}"))
     return found

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from blrinfer.converters.allocate import DENSE, Options, allocate, options
-from blrinfer.converters.whitening import Frame, Truncation, diagonal_blocks, frames, spectrum, truncate
+from blrinfer.converters.whitening import Frame, Root, Truncation, diagonal_blocks, frames, spectrum, truncate
+from blrinfer.formats.blast import Blast
 from blrinfer.formats.grid import Grid, Tiling
 
 
@@ -19,6 +20,15 @@ class Tiled:
     frames: list[Frame]
     tiles: list[Truncation | None]  # whitened; None is dense
     weight: Tensor
+    blast: Blast | None = None  # in place of the tiles
+
+    @property
+    def row_roots(self) -> list[Root]:
+        return [frame.left for frame in self.frames[:: len(self.tiling.widths)]]
+
+    @property
+    def column_roots(self) -> list[Root]:
+        return [frame.right for frame in self.frames[: len(self.tiling.widths)]]
 
 
 class LayerFit(Tiled):
@@ -32,7 +42,16 @@ class LayerFit(Tiled):
         super().__init__(tiling, found, [None] * len(found), target.clone())
         self.target, self.gradients, self.inputs, self.pivoted = target, gradients, inputs, pivoted
         self.most = most  # the share of a tile that its factors may store
-        self.values = [0] * len(self.frames)  # what each tile may store
+        self.values = [0] * len(self.frames)  # what each tile may store, or each set of tiles that take one rank
+
+    @property
+    def coupled(self) -> bool:
+        """Whether the options change from sweep to sweep."""
+        return len(self.frames) > 1
+
+    def values_at(self, rank: int) -> int:
+        """The size that a recipe means by a total rank."""
+        return rank * sum(self.target.shape)
 
     def _options(self, frame: Frame, squares: Tensor) -> Options:
         height, width = self.weight[frame.rows, frame.columns].shape
@@ -68,7 +87,7 @@ class LayerFit(Tiled):
 
     @property
     def is_dense(self) -> bool:
-        return all(tile is None for tile in self.tiles)
+        return self.blast is None and all(tile is None for tile in self.tiles)
 
 
 def fit_together(fits: Sequence[LayerFit], ranks: Sequence[int], budget: float, sweeps: int) -> float:
@@ -76,13 +95,13 @@ def fit_together(fits: Sequence[LayerFit], ranks: Sequence[int], budget: float, 
 
     Tiles are coupled through G and H, so ranks are chosen anew between sweeps. They rest for the last third.
     """
-    if all(len(fit.frames) == 1 for fit in fits):
+    if not any(fit.coupled for fit in fits):
         # With nothing to couple, the ranks can be chosen at once.
         ranks, sweeps = allocate([fit.independent_options()[0] for fit in fits], budget).ranks, 1
     for sweep in range(sweeps):
         found: list[Options] = []
         for fit in fits:
-            own = ranks[len(found) :][: len(fit.frames)]
+            own = ranks[len(found) :][: len(fit.values)]
             tiles = fit.sweep(own)
             fit.values = [int(tile.values[tile.ranks.index(rank)]) for tile, rank in zip(tiles, own, strict=True)]
             found += tiles

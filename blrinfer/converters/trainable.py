@@ -1,14 +1,16 @@
 """Tiles that gradient descent can move, in whitened coordinates, where one step size suits all of them."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from blrinfer.converters.tiles import Tiled
+from blrinfer.converters.trainable_blast import BlastBatch
 from blrinfer.converters.whitening import Frame, truncate
+from blrinfer.formats.grid import Tiling
 
 
 class _Member(NamedTuple):
@@ -82,7 +84,11 @@ class TrainableTiles(nn.Module):
         super().__init__()
         self.layers = dict(layers)
         groups: dict[tuple[bool, torch.Size], list[_Member]] = {}
+        blasts: dict[Tiling, list[Tiled]] = {}
         for layer in layers.values():
+            if layer.blast is not None:
+                blasts.setdefault(layer.tiling, []).append(layer)
+                continue
             for number, tile in enumerate(layer.tiles):
                 member = _Member(layer, number)
                 groups.setdefault((tile is None, member.weight.shape), []).append(member)
@@ -90,13 +96,17 @@ class TrainableTiles(nn.Module):
         self.batches = nn.ModuleList(
             (_DenseBatch if dense else _FactoredBatch)(members) for (dense, _), members in groups.items()
         )
+        self.blasts: Any = nn.ModuleList(map(BlastBatch, blasts.values()))
 
     def forward(self) -> dict[str, Tensor]:
         """Each layer's weight, [out, in]."""
         tiles = (tile for batch in self.batches for tile in batch())
         placed = dict(zip(self._members, tiles, strict=True))
-        weights = {}
+        whole = {layer: w for batch in self.blasts for layer, w in zip(batch.layers, batch(), strict=True)}
+        weights = {name: whole[layer] for name, layer in self.layers.items() if layer in whole}
         for name, layer in self.layers.items():
+            if layer in whole:
+                continue
             own, columns = ([placed[_Member(layer, n)] for n in range(len(layer.tiles))], len(layer.tiling.widths))
             weights[name] = _joined([_joined(own[n : n + columns], 1) for n in range(0, len(own), columns)], 0)
         return weights
@@ -104,6 +114,8 @@ class TrainableTiles(nn.Module):
     @torch.no_grad()
     def write_back(self) -> None:
         """Put the changed tiles into the layers that they came from."""
+        for blasts in self.blasts:
+            blasts.write_back()
         tiles = (tile for batch in self.batches for tile in batch())
         for member, weight in zip(self._members, tiles, strict=True):
             member.weight.copy_(weight)

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from blrinfer.errors import BlrinferError
 from blrinfer.eval.speed import DECODE_PROMPT, DECODE_STEPS, compare
 from blrinfer.kernels.dispatch import requested_backend
-from blrinfer.models.checkpoint import load_config, load_to_run
+from blrinfer.models.checkpoint import load_to_run, require
 from blrinfer.models.devices import pick_device
 from blrinfer.models.summary import tensor_bytes
 from blrinfer.models.walk import context_length
@@ -27,7 +27,7 @@ def bench(
     name: str, baseline: str | None, counts: list[int] | None, compiled: bool, device: str | None
 ) -> dict[str, Any]:
     backend, where = requested_backend(), pick_device(device)
-    limit = min(context_length(load_config(source)) or 2**31 for source in filter(None, (name, baseline)))
+    limit = min(context_length(require(source, "language")) or 2**31 for source in filter(None, (name, baseline)))
     counts = counts or sorted({min(limit, count) for count in ((512, 2048) if where.type == "cuda" else (256,))})
     if max(counts) > limit:
         raise BlrinferError(f"--tokens {max(counts)} is longer than the model's context of {limit} tokens")

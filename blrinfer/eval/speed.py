@@ -9,7 +9,6 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from blrinfer.eval.timing import time_in_turn
-from blrinfer.kernels.dispatch import plan_for
 from blrinfer.models.graphs import replaying, static_cache
 from blrinfer.models.summary import tensor_bytes
 from blrinfer.models.walk import cache_keyword, compressed_layers
@@ -65,12 +64,7 @@ def peak_bytes(model: Any, call: Callable[[], object]) -> int | None:
 
 def kernels_used(model: Any, tokens: int) -> dict[str, int]:
     """How many stages of the compressed layers each back end runs, at this token count."""
-    names: Counter[str] = Counter()
-    for layer in compressed_layers(model).values():
-        plan, factor = plan_for(layer.layout.key), layer.outer
-        count = min(tokens, plan.run_length(factor.itemsize))
-        names.update(plan.route(count, factor.device, factor.dtype, layer.bias is not None).names)
-    return dict(names)
+    return dict(Counter(name for layer in compressed_layers(model).values() for name in layer.kernels(tokens)))
 
 
 @torch.no_grad()

@@ -1,10 +1,11 @@
-"""Random TLR matrices of a given shape and size, for timing. Speed depends on ranks, not on values."""
+"""Random compressed matrices of a given shape and size, for timing. Speed depends on ranks, not on values."""
 
 import math
 import random
 
 import torch
 
+from blrinfer.formats.blast import Blast, BlastLayout
 from blrinfer.formats.grid import Grid, spare_rank, tile_values
 from blrinfer.formats.layout import Side, TLRLayout
 from blrinfer.formats.packing import PackedTLR
@@ -48,3 +49,14 @@ def random_matrix(layout: TLRLayout, dtype: torch.dtype, device: torch.device | 
             stored.outer[: tile.rank].normal_(std=1 / math.sqrt(sum(layout.ranks[tile.row])))
             stored.inner[: tile.rank].normal_(std=1 / math.sqrt(tile.width))
     return packed
+
+
+def monarch_layout(height: int, width: int, blocks: int, rank: int, interleaved: bool) -> TLRLayout:
+    """`rank` is the total, of which each tile has its block's part."""
+    ranks, pivots = (((value,) * blocks,) * blocks for value in (rank // blocks, 0))
+    return TLRLayout((height // blocks,) * blocks, (width // blocks,) * blocks, ranks, pivots, interleaved=interleaved)
+
+
+def random_blast(layout: BlastLayout, dtype: torch.dtype, device: torch.device | str) -> Blast:
+    parts = zip(layout.factor_shapes, (layout.rank, layout.width, layout.columns), strict=True)
+    return Blast(*(torch.randn(shape, dtype=dtype, device=device) / math.sqrt(max(1, depth)) for shape, depth in parts))

@@ -10,9 +10,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from blrinfer.errors import BlrinferError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Side = Literal["inner", "outer"]
 Table = tuple[tuple[int, ...], ...]
@@ -80,6 +83,7 @@ class TLRLayout:
     pivots: Table
     pivot_side: Side = "inner"
     alignment: int = 8
+    interleaved: bool = False  # output `position * rows + row` comes from that position of that tile row
 
     def __post_init__(self) -> None:
         self._check_grid()
@@ -106,6 +110,11 @@ class TLRLayout:
             raise BlrinferError(f"alignment {self.alignment!r} is not one of {ALIGNMENTS}")
         if self.pivot_side not in ("inner", "outer"):
             raise BlrinferError(f"pivot side {self.pivot_side!r} is neither 'inner' nor 'outer'")
+
+        if type(self.interleaved) is not bool:
+            raise BlrinferError(f"interleaved is {self.interleaved!r}, and neither true nor false")
+        if self.interleaved and (len(set(self.heights)) > 1 or any(map(any, self.pivots))):
+            raise BlrinferError("interleaved outputs need tile rows of one height, and no pivots")
 
     def _check_tile(self, i: int, j: int, height: int, width: int) -> None:
         rank, pivots = self.ranks[i][j], self.pivots[i][j]
@@ -167,6 +176,14 @@ class TLRLayout:
         side: Side = "outer" if self.pivot_side == "inner" and any(map(any, pivots)) else "inner"
         return TLRLayout(self.widths, self.heights, ranks, pivots, side, self.alignment)
 
+    def in_output_order(self, values: "Tensor") -> "Tensor":
+        """values: [..., out], tile row by tile row."""
+        return values.unflatten(-1, (len(self.heights), -1)).mT.flatten(-2) if self.interleaved else values
+
+    def by_tile_rows(self, values: "Tensor") -> "Tensor":
+        """The inverse of `in_output_order`."""
+        return values.unflatten(-1, (-1, len(self.heights))).mT.flatten(-2) if self.interleaved else values
+
     def to_record(self) -> dict[str, Any]:
         return {
             "heights": list(self.heights),
@@ -175,6 +192,7 @@ class TLRLayout:
             "pivots": [list(row) for row in self.pivots],
             "pivot_side": self.pivot_side,
             "alignment": self.alignment,
+            **({"interleaved": True} if self.interleaved else {}),
         }
 
     @classmethod
@@ -187,6 +205,7 @@ class TLRLayout:
                 tuple(tuple(row) for row in record["pivots"]),
                 record["pivot_side"],
                 record["alignment"],
+                record.get("interleaved", False),
             )
         except KeyError as error:
             raise BlrinferError(f"the field {error} is missing") from None

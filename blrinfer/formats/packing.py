@@ -46,7 +46,7 @@ class PackedTLR(NamedTuple):
             outer, inner = self.factors(tile)
             rows, columns = slice(tile.top, tile.top + tile.height), slice(tile.left, tile.left + tile.width)
             dense[rows, columns] = outer.to(dtype).T @ inner.to(dtype)
-        return dense
+        return self.layout.in_output_order(dense.T).T
 
 
 def _view(packed: Tensor, offset: int, shape: tuple[int, int]) -> Tensor:

@@ -94,7 +94,9 @@ def _on_matrices(stage: Stage, kernel: StageKernel) -> StageKernel:
     return run
 
 
-def _stage_kernel(placed: Placed, config: Config, overlap: bool, variant: Variant) -> tuple[str, StageKernel]:
+def _stage_kernel(
+    placed: Placed, config: Config, overlap: bool, variant: Variant, interleave: bool = False
+) -> tuple[str, StageKernel]:
     stage = placed.stage
     if config is None:
         return "torch", _on_matrices(stage, lambda *tensors: reference.run(stage, *tensors[:4]))
@@ -102,7 +104,7 @@ def _stage_kernel(placed: Placed, config: Config, overlap: bool, variant: Varian
     if isinstance(config, PortableConfig):
         from blrinfer.kernels.portable import PortableStage
 
-        return "triton" if overlap else "triton-portable", PortableStage(placed, config, overlap, variant)
+        return "triton" if overlap else "triton-portable", PortableStage(placed, config, overlap, variant, interleave)
 
     from blrinfer.kernels.hopper.stage import HopperStage
 
@@ -111,10 +113,40 @@ def _stage_kernel(placed: Placed, config: Config, overlap: bool, variant: Varian
     return "triton-hopper", HopperStage(placed, config, card.processors, variant)
 
 
+def _then_interleaved(layout: TLRLayout, route: Route, hopper: bool, variant: Variant) -> Route:
+    """The route, which adds no bias, and after it a pass that puts the outputs in their order and adds it."""
+
+    def in_torch(source: Tensor, bias: Tensor | None, target: Tensor) -> None:
+        target.copy_(layout.in_output_order(source) if bias is None else layout.in_output_order(source) + bias)
+
+    interleave: Callable[[Tensor, Tensor | None, Tensor], None] = in_torch
+    if any(name.startswith("triton") for name in route.names):
+        from blrinfer.kernels.interleave import Interleaver
+
+        interleave = Interleaver(len(layout.heights), layout.heights[0], hopper, variant)
+
+    def run(x: Tensor, inner: Tensor, outer: Tensor, bias: Tensor | None, z: Tensor, y: Tensor, table: Tensor) -> None:
+        route.run(x, inner, outer, None, z, by_rows := torch.empty_like(y), table)
+        interleave(by_rows, bias, y)
+
+    return Route(route.names, run)
+
+
 def route_for(plan: "Plan", configs: tuple[Config, Config], hopper: bool, variant: Variant) -> Route:
     """`hopper` allows what only that card can do. A stage without a configuration runs in plain torch."""
+    interleaved, last = plan.layout.interleaved, configs[1]
+    # Storing outputs one by one costs a decode step less than another launch.
+    if interleaved and not (isinstance(last, PortableConfig) and last.block_m <= tuning.DECODE_TOKENS):
+        route = _both_stages(plan, configs, hopper, variant._replace(bias=False), False)
+        return _then_interleaved(plan.layout, route, hopper, variant)
+    return _both_stages(plan, configs, hopper, variant, interleaved)
+
+
+def _both_stages(
+    plan: "Plan", configs: tuple[Config, Config], hopper: bool, variant: Variant, interleave: bool
+) -> Route:
     first_name, first = _stage_kernel(plan.first, configs[0], hopper, variant._replace(bias=False))
-    second_name, second = _stage_kernel(plan.second, configs[1], hopper, variant)
+    second_name, second = _stage_kernel(plan.second, configs[1], hopper, variant, interleave)
     if isinstance(configs[0], HopperConfig) and configs[0].overlap:
         from blrinfer.kernels.hopper.stage import HopperStage, overlapped
 
@@ -130,14 +162,16 @@ def _choose(plan: "Plan", tokens: int, backend: str, variant: Variant) -> Route:
         raise BlrinferError(f"BLRINFER_BACKEND={backend} cannot run: {obstacle}")
     if backend == "cublas":
         kernels = (_on_matrices(placed.stage, GroupedStage(placed, variant.dtype)) for placed in both)
-        return Route(("cublas", "cublas"), in_turn(*kernels))
+        route = Route(("cublas", "cublas"), in_turn(*kernels))
+        return _then_interleaved(plan.layout, route, False, variant) if plan.layout.interleaved else route
     if backend == "torch" or obstacle or card is None or not plan.rank:
         return route_for(plan, (None, None), False, variant)
     hopper = card.major == 9 and backend != "triton-portable"
     if hopper and variant not in plan.built:
         from blrinfer.kernels.hopper.stage import build_all
 
-        build_all([(plan.first, variant._replace(bias=False)), (plan.second, variant)])
+        plain = variant._replace(bias=False)
+        build_all([(plan.first, plain), (plan.second, plain if plan.layout.interleaved else variant)])
         plan.built.add(variant)
     return route_for(plan, tuning.configs(*both, tokens, card.processors, hopper, backend == "auto"), hopper, variant)
 

@@ -38,11 +38,12 @@ class Launcher:
             self.kernel.warmup(*args, grid=(1,), **self.constants, **self.options)
             _built.add(self._key)
 
-    def __call__(self, programs: int, device: int, *args: Any) -> None:
+    def __call__(self, programs: int | tuple[int, int], device: int, *args: Any) -> None:
+        grid = (programs, 1) if isinstance(programs, int) else programs
         if self.compiled is None:
             # The interpreter returns None, and so comes this way every time.
-            self.compiled = self.kernel[(programs,)](*args, **self.constants, **self.options)
+            self.compiled = self.kernel[grid](*args, **self.constants, **self.options)
             _compiled[self._key] = self.compiled
         else:
             kernel, stream = self.compiled, torch._C._cuda_getCurrentRawStream(device)
-            kernel.run(programs, 1, 1, stream, kernel.function, kernel.packed_metadata, *_NO_HOOKS, *args, *self._tail)
+            kernel.run(*grid, 1, stream, kernel.function, kernel.packed_metadata, *_NO_HOOKS, *args, *self._tail)

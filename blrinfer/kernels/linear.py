@@ -7,30 +7,8 @@ from torch import Tensor
 
 from blrinfer.errors import BlrinferError
 from blrinfer.kernels import reference
-from blrinfer.kernels.dispatch import Plan, plan_for
-
-
-def _vector_ready(tensor: Tensor) -> Tensor:
-    """The tensor, contiguous and 16-byte aligned. It is copied only if it is not."""
-    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
-
-
-def _check(plan: Plan, x: Tensor, outer: Tensor, inner: Tensor, bias: Tensor | None, table: Tensor) -> None:
-    """The kernels follow the table without looking at the tensors' sizes, so those are checked here."""
-    layout, dtype, device = plan.layout, x.dtype, x.device
-    if x.size(-1) != layout.shape[1]:
-        raise BlrinferError(f"the input has {x.size(-1)} features, and the layer takes {layout.shape[1]}")
-    for tensor, size in ((outer, layout.outer_size), (inner, layout.inner_size), (bias, layout.shape[0])):
-        if tensor is None:
-            continue
-        if tensor.dtype is not dtype or tensor.device != device:
-            raise BlrinferError(f"the input is {dtype} on {device}, the layer {tensor.dtype} on {tensor.device}")
-        if tensor.numel() != size:
-            raise BlrinferError(f"the layer has a tensor of {tensor.numel()} values where its ranks need {size}")
-    if table.device != device or table.numel() != len(plan.table):
-        raise BlrinferError("the table is not this layer's, or is on another device than the input")
+from blrinfer.kernels.dispatch import plan_for
+from blrinfer.kernels.operators import autocast, check_operands, is_traced, vector_ready
 
 
 def _run(x: Tensor, outer: Tensor, inner: Tensor, bias: Tensor | None, table: Tensor, key: str) -> Tensor:
@@ -40,10 +18,13 @@ def _run(x: Tensor, outer: Tensor, inner: Tensor, bias: Tensor | None, table: Te
         with torch.cuda.device(device):
             return _run(x, outer, inner, bias, table, key)
     plan = plan_for(key)
-    _check(plan, x, outer, inner, bias, table)
-    x, outer, inner = _vector_ready(x), _vector_ready(outer), _vector_ready(inner)
-    bias = None if bias is None else _vector_ready(bias)
-    out_features, in_features = plan.layout.shape
+    layout = plan.layout
+    out_features, in_features = layout.shape
+    check_operands(x, in_features, ((outer, layout.outer_size), (inner, layout.inner_size), (bias, out_features)))
+    if table.device != device or table.numel() != len(plan.table):
+        raise BlrinferError("the table is not this layer's, or is on another device than the input")
+    x, outer, inner = vector_ready(x), vector_ready(outer), vector_ready(inner)
+    bias = None if bias is None else vector_ready(bias)
     tokens, length = x.numel() // in_features, plan.run_length(dtype.itemsize)
     y = x.new_empty(*x.shape[:-1], out_features)
     # Each call has its own intermediate from torch's allocator, so threads and streams share nothing.
@@ -76,13 +57,15 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     first, second = plan.first.stage, plan.second.stage
     source, grad = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
     for_x, for_outer, for_inner, for_bias = ctx.needs_input_grad[:4]
+    bias_grad = grad.sum(0) if for_bias else None
+    grad = plan.layout.by_tile_rows(grad)
     middle_grad = reference.source_gradient(second, outer, grad)
     return (
         reference.source_gradient(first, inner, middle_grad).view(x.shape) if for_x else None,
         # The intermediate is computed again, not kept: it can be larger than the input.
         reference.factor_gradient(second, reference.forward(first, source, inner), grad) if for_outer else None,
         reference.factor_gradient(first, source, middle_grad) if for_inner else None,
-        grad.sum(0) if for_bias else None,
+        bias_grad,
         None,
         None,
     )
@@ -93,12 +76,5 @@ _operator.register_autograd(_backward, setup_context=_save)
 
 def tlr_linear(x: Tensor, outer: Tensor, inner: Tensor, bias: Tensor | None, table: Tensor, key: str) -> Tensor:
     """x: [..., in_features] -> [..., out_features]. `key` is the layout's, and `table` its plan's."""
-    kind = "cuda" if x.is_cuda else x.device.type
-    if kind != "meta" and torch.is_autocast_enabled(kind) and x.dtype != torch.float64:
-        dtype = torch.get_autocast_dtype(kind)
-        x, outer, inner = x.to(dtype), outer.to(dtype), inner.to(dtype)
-        bias = None if bias is None else bias.to(dtype)
-    if torch.compiler.is_compiling() or torch.is_grad_enabled() or type(x) is not Tensor or kind == "meta":
-        return _operator(x, outer, inner, bias, table, key)
-    # With nothing to record or trace, the dispatcher would only add to the host time of a decode step.
-    return _run(x, outer, inner, bias, table, key)
+    x, outer, inner, bias = autocast(x, outer, inner, bias)
+    return (_operator if is_traced(x) else _run)(x, outer, inner, bias, table, key)

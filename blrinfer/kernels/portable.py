@@ -35,16 +35,20 @@ def _find_product(
 
 
 @triton.jit
-def _prefetch(
+def prefetch(pointers: tl.tensor) -> None:
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, is_pure=False, pack=1
+    )
+
+
+@triton.jit
+def _prefetch_corner(
     start: tl.tensor, stride: tl.tensor, rows: tl.tensor, columns: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
     """Ask the L2 cache for the corner [ROWS, COLUMNS] of a matrix [rows, columns], 64 bytes a request."""
     row = tl.minimum(tl.arange(0, ROWS), rows - 1)
     column = tl.minimum(tl.arange(0, (COLUMNS + 31) // 32) * 32, columns - 1)
-    pointers = start + row[:, None].to(tl.int64) * stride + column[None, :]
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, is_pure=False, pack=1
-    )
+    prefetch(start + row[:, None].to(tl.int64) * stride + column[None, :])
 
 
 @triton.jit
@@ -109,6 +113,7 @@ def portable_stage(
     INNER: tl.constexpr,
     CARRY: tl.constexpr,
     SCATTER: tl.constexpr,
+    INTERLEAVE: tl.constexpr,
     GRANULE: tl.constexpr,
     SLOTS: tl.constexpr,
     BLOCK_M: tl.constexpr,
@@ -137,9 +142,9 @@ def portable_stage(
         if PREFETCH > 0:
             if depth > 0:
                 if INNER:
-                    _prefetch(panel + first.to(tl.int64) * depth, depth, width - first, depth, BLOCK_N, PREFETCH)
+                    _prefetch_corner(panel + first.to(tl.int64) * depth, depth, width - first, depth, BLOCK_N, PREFETCH)
                 else:
-                    _prefetch(panel + first, width, depth, width - first, PREFETCH, BLOCK_N)
+                    _prefetch_corner(panel + first, width, depth, width - first, PREFETCH, BLOCK_N)
         gdc_wait()
         gdc_launch_dependents()
 
@@ -164,7 +169,10 @@ def portable_stage(
         carry = aligned(tl.load(product + 5).to(tl.int32), GRANULE)
         carried = source_rows[:, None] + aligned(tl.load(product + 6), GRANULE) + columns[None, :]
         total += tl.load(carried, mask=row_mask[:, None] & (columns < carry)[None, :], other=0.0)
-    places = target_column + columns
+    if INTERLEAVE > 1:
+        places = columns * INTERLEAVE + target_column // width
+    else:
+        places = target_column + columns
     if bias is not None:
         total += tl.load(bias + places, mask=column_mask, other=0.0)[None, :]
     if SCATTER:
@@ -177,13 +185,16 @@ def portable_stage(
 class PortableStage:
     """One stage, bound to one configuration of the kernel."""
 
-    def __init__(self, placed: Placed, config: PortableConfig, overlap: bool, variant: object) -> None:
-        """`overlap` turns on programmatic dependent launch, which needs Hopper."""
+    def __init__(
+        self, placed: Placed, config: PortableConfig, overlap: bool, variant: object, interleave: bool = False
+    ) -> None:
+        """`overlap` turns on programmatic dependent launch, which needs Hopper. `interleave` is for a second stage."""
         stage = placed.stage
         constants = {
             "INNER": stage.inner,
             "CARRY": any(product.carry for product in stage.fused),
             "SCATTER": stage.scatter is not None,
+            "INTERLEAVE": len(stage.fused) if interleave else 1,
             "GRANULE": 8 if stage.granule >= 8 else 1,
             "SLOTS": max(32, triton.next_power_of_2(len(stage.fused))),
             "BLOCK_M": config.block_m,

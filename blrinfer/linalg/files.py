@@ -40,8 +40,8 @@ def _parse(text: str | None) -> tuple[TLRLayout, dict[str, int]]:
     if version != _VERSION:
         raise BlrinferError(f"it has format version {version!r}, which this release does not know; upgrade blrinfer")
     layout = TLRLayout.from_record(record)
-    if any(map(any, layout.pivots)):
-        raise BlrinferError("it has pivoted tiles")
+    if any(map(any, layout.pivots)) or layout.interleaved:
+        raise BlrinferError("it has pivoted tiles or interleaved rows")
     sizes = {"outer": layout.outer_size, "inner": layout.inner_size}
     if diagonal:
         if any(tile.rank for tile in layout.tiles if tile.row == tile.column):

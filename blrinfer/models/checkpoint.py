@@ -7,18 +7,34 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from torch import nn
+from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
 
 from blrinfer.errors import BlrinferError
 from blrinfer.models.devices import running_dtype
+from blrinfer.models.families import NAMES, Family, auto_class, stored_family
+from blrinfer.models.modules import load_module, module_config
 from blrinfer.models.records import METHOD
 
 Source = str | os.PathLike[str]
+
+_HUB_OPTIONS = (
+    "cache_dir",
+    "force_download",
+    "gguf_file",
+    "local_files_only",
+    "proxies",
+    "revision",
+    "subfolder",
+    "token",
+    "trust_remote_code",
+)
 
 
 @contextmanager
@@ -44,20 +60,54 @@ def load_config(source: Source) -> Any:
         return AutoConfig.from_pretrained(source, trust_remote_code=False)
 
 
-def load(model: Source, **kwargs: Any) -> PreTrainedModel:
-    """Open a causal language model, compressed or dense, from a folder or the hub.
+def skeleton(config: Any) -> Any:
+    """The dense model, on the meta device."""
+    with torch.device("meta"):
+        return auto_class(config).from_config(config)
 
-    Keywords go to transformers' `from_pretrained`: `device_map`, `dtype` and so on.
+
+def load(model: Source, *, like: nn.Module | None = None, **kwargs: Any) -> Any:
+    """Open a language model, an image classifier or a DiT, compressed or dense, from a folder or the hub.
+
+    Keywords go to transformers' `from_pretrained`: `device_map`, `dtype` and so on. For any other module, `like` is a
+    dense one of its architecture, which is left as it is. That and a DiT take a folder, a `dtype` and one device.
     """
+    if (config := module_config(model)) is not None:
+        if unknown := kwargs.keys() - {"device_map", "dtype"}:
+            raise BlrinferError(f"{min(unknown)} is for transformers models, and {model} holds another module")
+        return load_module(Path(model), config, like, **kwargs)
+    options = {"trust_remote_code": False, **kwargs}
     with _opening(model, "weights"):
-        return AutoModelForCausalLM.from_pretrained(model, **{"trust_remote_code": False, **kwargs})
+        if like is not None and not isinstance(like, PreTrainedModel):
+            raise BlrinferError(f"{model} is not the checkpoint of a {type(like).__name__}")
+        where = {name: options[name] for name in _HUB_OPTIONS if name in options}
+        kind = auto_class(options.get("config") or AutoConfig.from_pretrained(model, **where)) if like is None else like
+        return kind.from_pretrained(model, **options)
 
 
-def load_to_run(source: Source, device: torch.device) -> Any:
-    return load(source, device_map=device, dtype=running_dtype(load_config(source).dtype, device) or "auto")
+def require(source: Source, family: Family) -> Any:
+    """The config of a model that must be of that family."""
+    if module_config(source) is not None or stored_family(config := load_config(source)) != family:
+        raise BlrinferError(f"this needs {NAMES[family]}, and {source} is not one")
+    return config
+
+
+def load_to_run(source: Source, device: torch.device, family: Family = "language") -> Any:
+    return load(source, device_map=device, dtype=running_dtype(require(source, family).dtype, device) or "auto")
+
+
+def load_image_processor(source: Source) -> Any:
+    if find_spec("PIL") is None:
+        raise BlrinferError("an image model needs Pillow: pip install 'blrinfer[vision]'")
+    # At transformers' top level, some releases give this class only with torchvision.
+    from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
+    with _opening(source, "image processor"):
+        return AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
 
 
 def load_tokenizer(source: Source) -> Any:
+    require(source, "language")
     with _opening(source, "tokenizer"):
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     # Given a folder without tokenizer files, transformers makes up one that has no words.
@@ -72,8 +122,11 @@ def _save_both(model: Any, tokenizer: Any, save_directory: Source, *args: Any, *
         tokenizer.save_pretrained(save_directory)
 
 
-def save_tokenizer_too(model: Any, tokenizer: Any) -> None:
-    """Make the model's `save_pretrained` write a whole checkpoint: its caller may never have seen the tokenizer."""
+def save_with(model: Any, tokenizer: Any) -> None:
+    """Make the model's `save_pretrained` write a whole checkpoint: its caller may never have seen the tokenizer.
+
+    An image processor serves as one.
+    """
     model.save_pretrained = partial(_save_both, model, tokenizer)
 
 
@@ -107,14 +160,15 @@ def check_destination(folder: Path, overwrite: bool, source: Source | None = Non
         raise BlrinferError(f"cannot write {folder}: {parent} is not a writable folder")
 
 
-def save(model: Any, folder: Path, overwrite: bool) -> None:
-    """Write beside the destination, and move the result into place only once it is whole."""
+@contextmanager
+def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
+    """A path beside the destination to write to. The result moves into place only once it is whole."""
     check_destination(folder, overwrite)
     folder = folder.resolve()
     folder.parent.mkdir(parents=True, exist_ok=True)
     staging = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
     try:
-        model.save_pretrained(staging / "new")
+        yield staging / "new"
         if folder.exists():
             folder.rename(staging / "old")
         (staging / "new").rename(folder)
@@ -124,3 +178,8 @@ def save(model: Any, folder: Path, overwrite: bool) -> None:
         if (staging / "old").exists() and not folder.exists():
             (staging / "old").rename(folder)
         shutil.rmtree(staging)
+
+
+def save(model: Any, folder: Path, overwrite: bool) -> None:
+    with staged(folder, overwrite) as new:
+        model.save_pretrained(new)

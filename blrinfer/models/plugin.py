@@ -7,9 +7,9 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from blrinfer.errors import BlrinferError, CheckpointError
+from blrinfer.models.layer import TLRLinear
 from blrinfer.models.records import METHOD, check_version, swap_in
 from blrinfer.models.shards import check_tensors
-from blrinfer.models.walk import compressed_layers
 
 
 @register_quantization_config(METHOD)
@@ -48,8 +48,9 @@ class BlrinferQuantizer(HfQuantizer):
         return model
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
-        for layer in compressed_layers(model).values():
-            layer.place_table()
+        for layer in model.modules():
+            if isinstance(layer, TLRLinear):
+                layer.place_table()
         # The factors are ordinary floats, so the bans on casting and training quantized models do not apply.
         model.is_quantized = False
         return model

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from blrinfer.errors import BlrinferError, CheckpointError
-from blrinfer.models.layer import TLRLinear
+from blrinfer.models.layer import KINDS, CompressedLinear
 from blrinfer.models.walk import (
     NEURON_ORDER,
     base_of,
@@ -23,7 +23,6 @@ from blrinfer.models.walk import (
 METHOD = "blrinfer"
 FORMAT_VERSION = 1
 
-_KINDS = {TLRLinear.KIND: TLRLinear}
 _STORAGES = ("float",)
 _UPGRADE = "which this release of blrinfer does not know; upgrade blrinfer"
 
@@ -47,15 +46,15 @@ def _dense_layer(base: nn.Module, name: str) -> nn.Module:
     return layer
 
 
-def _build(name: str, record: Any, dense: nn.Module) -> TLRLinear:
+def _build(name: str, record: Any, dense: nn.Module) -> CompressedLinear:
     if not isinstance(record, Mapping):
         raise CheckpointError(f"the record of layer {name} is not a JSON object")
-    for field, known in (("kind", tuple(_KINDS)), ("storage", _STORAGES)):
+    for field, known in (("kind", tuple(KINDS)), ("storage", _STORAGES)):
         if record.get(field) not in known:
             raise CheckpointError(f"layer {name} has {field} {record.get(field)!r}, {_UPGRADE}")
     weight = weight_of(dense)
     try:
-        return _KINDS[record["kind"]].from_record(record, weight, bias_of(dense) is not None)
+        return KINDS[record["kind"]].from_record(record, weight, bias_of(dense) is not None)
     except BlrinferError as error:
         raise CheckpointError(f"the record of layer {name} is invalid: {error}") from None
 

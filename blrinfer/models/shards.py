@@ -3,7 +3,7 @@
 transformers would load a model with a tensor missing, and fill the gap with random values.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +28,9 @@ def stored_shapes(files: Iterable[str | Path]) -> dict[str, tuple[int, ...]]:
 
 
 def _needed(model: Any) -> dict[str, Tensor]:
-    """The base model's tensors and those of a language-model head. Other heads are new by design."""
-    owners = {id(module) for module in (*base_of(model).modules(), model.get_output_embeddings())}
+    """The base model's tensors and those of a language-model head or the saved one. Others are new by design."""
+    saved = model if type(model).__name__ in (model.config.architectures or ()) else base_of(model)
+    owners = {id(module) for module in (*saved.modules(), model.get_output_embeddings())}
     return {
         name: tensor
         for name, tensor in model.state_dict().items()
@@ -45,8 +46,13 @@ def check_tensors(model: Any, files: Iterable[str | Path]) -> None:
     needed = _needed(model)
     # Some architectures are saved under the names and shapes of an earlier version of their code.
     renamed = {name: needed.pop(name) for name in list(needed) if name.removeprefix(prefix) not in stored}
-    for name, tensor in (needed | revert_weight_conversion(model, renamed)).items():
-        shape = stored.get(name.removeprefix(prefix))
+    needed |= revert_weight_conversion(model, renamed)
+    check_shapes(needed, {name: stored[short] for name in needed if (short := name.removeprefix(prefix)) in stored})
+
+
+def check_shapes(needed: Mapping[str, Tensor], stored: Mapping[str, tuple[int, ...]]) -> None:
+    for name, tensor in needed.items():
+        shape = stored.get(name)
         if shape is None:
             raise CheckpointError(f"the tensor {name} is missing from the checkpoint")
         if shape != tensor.shape:

@@ -1,31 +1,29 @@
 """What a model stores: each layer's grid and ranks, and the share of the dense values that is kept."""
 
 import math
-from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
 
 from blrinfer.errors import BlrinferError, CheckpointError
-from blrinfer.models.checkpoint import Source, load_config, quantization_method
-from blrinfer.models.layer import TLRLinear
+from blrinfer.models.checkpoint import Source, load_config, quantization_method, skeleton
+from blrinfer.models.layer import CompressedLinear
+from blrinfer.models.modules import module_config, outline
 from blrinfer.models.plugin import BlrinferConfig
 from blrinfer.models.records import METHOD, swap_in
 from blrinfer.models.shards import check_tensors
-from blrinfer.models.walk import NEURON_ORDER, find_blocks, is_dense, shape_of, source_shape_of
+from blrinfer.models.walk import NEURON_ORDER, counted_layers, shape_of, source_shape_of
 
 VALUES_AN_INDEX = 2  # an int32 index takes the bytes of two 16-bit values, and counts as that towards keep
 
 
 def _layer(name: str, layer: nn.Module) -> dict[str, Any]:
     shape, source = shape_of(layer), source_shape_of(layer)
-    if isinstance(layer, TLRLinear):
+    if isinstance(layer, CompressedLinear):
         values = layer.layout.values
-        tiles = dict(Counter(tile.kind for tile in layer.layout.tiles))
-        fields = {**layer.to_record(), "grid": list(layer.layout.grid), "tiles": tiles}
+        fields = {**layer.to_record(), "grid": list(layer.layout.grid), **layer.tile_summary()}
     else:
         values, fields = math.prod(shape), {"kind": "dense"}
     values += VALUES_AN_INDEX * len(getattr(layer, NEURON_ORDER, ()))
@@ -35,12 +33,7 @@ def _layer(name: str, layer: nn.Module) -> dict[str, Any]:
 
 def summarize(model: nn.Module) -> dict[str, Any]:
     """Works on the meta device too."""
-    prefix, blocks = find_blocks(model)
-    layers = [
-        _layer(name, module)
-        for name, module in blocks.named_modules(prefix=prefix)
-        if is_dense(module) or isinstance(module, TLRLinear)
-    ]
+    layers = [_layer(name, layer) for name, layer in counted_layers(model).items()]
     values = sum(layer["values"] for layer in layers)
     dense_values = sum(math.prod(layer["source_shape"]) for layer in layers)
     return {"keep": values / dense_values, "values": values, "dense_values": dense_values, "layers": layers}
@@ -56,17 +49,19 @@ def inspect(folder: Source) -> dict[str, Any]:
     """Check and summarize a compressed checkpoint, from its config and its files' headers."""
     if not Path(folder).is_dir():
         raise BlrinferError(f"{folder} is not a folder; give the output of blrinfer compress")
-    config = load_config(folder)
+    plain = module_config(folder)
+    config = load_config(folder) if plain is None else SimpleNamespace(**plain)
     if quantization_method(config) != METHOD:
         raise BlrinferError(f"{folder} is not a blrinfer checkpoint; make one with blrinfer compress")
     records = BlrinferConfig(**config.quantization_config)
     files = sorted(Path(folder).glob("*.safetensors"))
     if not files:
         raise CheckpointError(f"{folder} has no safetensors files")
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config)
-    swap_in(model, records.layers, records.reordered)
-    check_tensors(model, files)
+    if plain is None:
+        swap_in(model := skeleton(config), records.layers, records.reordered)
+        check_tensors(model, files)
+    else:
+        model = outline(Path(folder), plain, records)
     return {
         "format_version": records.format_version,
         "bytes": sum(file.stat().st_size for file in files),

@@ -1,13 +1,16 @@
 """Finding a model's blocks and their linear layers by walking its modules, whatever the architecture."""
 
+import copy
 import inspect
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from blrinfer.errors import BlrinferError
-from blrinfer.models.layer import TLRLinear
+from blrinfer.models.devices import running_dtype
+from blrinfer.models.layer import CompressedLinear
 
 NEURON_ORDER = "neuron_order"  # the buffer, on an MLP's last layer, that holds each neuron's original index
 
@@ -21,8 +24,8 @@ def dense_layers(block: nn.Module) -> dict[str, nn.Module]:
     return {name: module for name, module in block.named_modules() if is_dense(module)}
 
 
-def compressed_layers(model: nn.Module) -> dict[str, TLRLinear]:
-    return {name: module for name, module in model.named_modules() if isinstance(module, TLRLinear)}
+def compressed_layers(model: nn.Module) -> dict[str, CompressedLinear]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, CompressedLinear)}
 
 
 def as_stored(layer: Any, weight: Tensor) -> Tensor:
@@ -52,7 +55,7 @@ def set_dense(layer: Any, weight: Tensor, bias: Tensor | None) -> None:
 
 def shape_of(layer: Any) -> tuple[int, int]:
     """[out, in], of a dense or a compressed layer."""
-    height, width = layer.layout.shape if isinstance(layer, TLRLinear) else weight_of(layer).shape
+    height, width = layer.layout.shape if isinstance(layer, CompressedLinear) else weight_of(layer).shape
     return height, width
 
 
@@ -72,9 +75,34 @@ def resize(layer: Any, height: int, width: int) -> None:
     set_dense(layer, layer.weight.new_empty(height, width), None if bias is None else bias.new_empty(height))
 
 
-def base_of(model: nn.Module) -> nn.Module:
+def copy_module(module: Any, device: torch.device | None, dtype: torch.dtype | None = None, keep: tuple = ()) -> Any:
+    """A copy whose parameters share memory with the original wherever they need no conversion.
+
+    Objects in `keep` are shared, not copied.
+    """
+    memo: dict[int, Any] = {id(kept): kept for kept in keep}
+    for parameter in module.parameters():
+        data = parameter.detach().to(device, dtype if parameter.is_floating_point() else None)
+        memo[id(parameter)] = nn.Parameter(data, parameter.requires_grad)
+    return copy.deepcopy(module, memo).to(device)
+
+
+def working_copy(model: Any, device: torch.device) -> Any:
+    stored = next(parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
+    dtype = running_dtype(stored, device)
+    return copy_module(model, device, None if dtype == stored else dtype).eval()
+
+
+def unshare(copied: nn.Module, original: nn.Module) -> None:
+    shared = {parameter.data_ptr() for parameter in original.parameters()}
+    for parameter in copied.parameters():
+        if parameter.data_ptr() in shared:
+            parameter.data = parameter.data.clone()
+
+
+def base_of(model: Any) -> nn.Module:
     """The model without its head. Layer names are relative to it, so they hold for every head."""
-    return getattr(model, "base_model", model)
+    return model.base_model if hasattr(model, "base_model_prefix") else model
 
 
 def context_length(config: Any) -> int | None:
@@ -96,3 +124,14 @@ def find_blocks(model: nn.Module) -> tuple[str, nn.ModuleList]:
     if not lists:
         raise BlrinferError(f"{type(model).__name__} has no list of blocks with linear layers in them")
     return max(lists, key=lambda pair: sum(p.numel() for p in pair[1].parameters()))
+
+
+def counted_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """The linear layers that keep is a share of, by their names in the base model.
+
+    In a model of transformers or diffusers they are those inside its blocks. In any other module they are all.
+    """
+    from_library = any(kind.__name__ in ("PreTrainedModel", "ModelMixin") for kind in type(model).__mro__)
+    prefix, root = find_blocks(model) if from_library else ("", model)
+    modules = root.named_modules(prefix=prefix)
+    return {name: layer for name, layer in modules if name and (is_dense(layer) or isinstance(layer, CompressedLinear))}

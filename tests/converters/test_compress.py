@@ -5,7 +5,7 @@ import torch
 
 import blrinfer
 from blrinfer.converters import blocks
-from blrinfer.converters.compress import convert
+from blrinfer.converters.language import convert
 from blrinfer.converters.settings import Method, Settings
 from blrinfer.models.summary import summarize
 from blrinfer.models.walk import compressed_layers, dense_layers, find_blocks, weight_of

@@ -3,8 +3,10 @@
 import torch
 from hypothesis import strategies as st
 
-from blrinfer.eval.synthetic import random_matrix
+from blrinfer.eval.synthetic import random_blast, random_matrix
+from blrinfer.formats.blast import BlastLayout
 from blrinfer.formats.layout import TLRLayout
+from blrinfer.kernels.blast.linear import blast_linear
 from blrinfer.kernels.dispatch import in_turn, plan_for
 from blrinfer.kernels.linear import tlr_linear
 
@@ -12,10 +14,10 @@ from blrinfer.kernels.linear import tlr_linear
 TOLERANCE = {torch.bfloat16: 4.5e-3, torch.float16: 6e-4, torch.float32: 2e-6, torch.float64: 1e-14}
 
 
-def layout(heights, widths, ranks, pivots=None, side="inner", alignment=8):
+def layout(heights, widths, ranks, pivots=None, side="inner", alignment=8, interleaved=False):
     pivots = pivots or [[0] * len(widths)] * len(heights)
     tables = (tuple(map(tuple, table)) for table in (ranks, pivots))
-    return TLRLayout(tuple(heights), tuple(widths), *tables, side, alignment)
+    return TLRLayout(tuple(heights), tuple(widths), *tables, side, alignment, interleaved)
 
 
 SMALL = {
@@ -28,6 +30,7 @@ SMALL = {
     "outer-pivots": layout([96, 104, 40], [136], [[56], [90], [40]], [[48], [88], [40]], "outer"),
     "inner-pivots": layout([152], [88, 72, 64], [[40, 70, 9]], [[32, 64, 0]]),
     "inner-pivots-in-rows": layout([88, 72], [120], [[40], [64]], [[32], [56]]),
+    "interleaved": layout([24] * 3, [40] * 3, [[8] * 3] * 3, interleaved=True),
 }
 
 # Every size is a multiple of 64, so the Hopper kernel takes these.
@@ -39,6 +42,7 @@ ALIGNED = {
     ),
     "aligned-inner-pivots": layout([704], [576, 512, 448], [[384, 192, 128]], [[320, 128, 64]], alignment=64),
 }
+MONARCH = layout([256] * 16, [256] * 16, [[64] * 16] * 16, interleaved=True)
 
 
 @st.composite
@@ -57,7 +61,8 @@ def layouts(draw, alignments=(1, 2, 8), most=40):
 
     tiles = [[tile(height, width) for width in widths] for height in heights]
     ranks, pivots = ([[tile[part] for tile in row] for row in tiles] for part in (0, 1))
-    return layout(heights, widths, ranks, pivots, side, alignment)
+    interleaved = len(set(heights)) == 1 and not any(map(any, pivots)) and draw(st.booleans())
+    return layout(heights, widths, ranks, pivots, side, alignment, interleaved)
 
 
 def relative_error(actual, expected):
@@ -94,3 +99,33 @@ class Case:
         expected = x.double() @ exact.to_dense().T + (0 if self.bias is None else self.bias.double())
         assert y.shape == expected.shape and y.dtype == self.dtype
         assert relative_error(y, expected) <= TOLERANCE[self.dtype]
+
+
+BLASTS = {
+    "square": BlastLayout(4, 4, 48, 32, 40),
+    "odd": BlastLayout(3, 5, 13, 7, 11),
+    "more-rows": BlastLayout(9, 2, 8, 300, 24),
+    "sixteen": BlastLayout(16, 16, 8, 296, 8),
+}
+
+
+class BlastCase:
+    def __init__(self, layout, dtype, device="cpu", bias=True):
+        self.layout, self.dtype, self.device = layout, dtype, device
+        self.matrix = random_blast(layout, dtype, device)
+        self.bias = torch.randn(layout.shape[0], dtype=dtype, device=device) if bias else None
+
+    input = Case.input
+
+    def __call__(self, x):
+        return blast_linear(x, *self.matrix, self.bias)
+
+    def exact(self, x):
+        """By the definition, tile by tile."""
+        outer, inner, mixing = (factor.double() for factor in self.matrix)
+        rows = ([left * mixing[:, i, j] @ right for j, right in enumerate(inner)] for i, left in enumerate(outer))
+        return x.double() @ torch.cat([torch.cat(row, 1) for row in rows]).T + (0 if self.bias is None else self.bias)
+
+    def check(self, x, y):
+        assert y.shape == (*x.shape[:-1], self.layout.shape[0]) and y.dtype == self.dtype
+        assert relative_error(y, self.exact(x)) <= TOLERANCE[self.dtype]

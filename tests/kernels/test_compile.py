@@ -7,13 +7,15 @@ import torch
 
 import blrinfer
 from blrinfer.eval.synthetic import varied_layout
+from blrinfer.formats.blast import BlastLayout
 from blrinfer.formats.grid import Grid
 from blrinfer.kernels import tuning
-from blrinfer.kernels.dispatch import Card
+from blrinfer.kernels.blast import linear as blast
+from blrinfer.kernels.dispatch import Card, route_for
 from blrinfer.kernels.gemm import program
-from blrinfer.kernels.launch import Launcher
+from blrinfer.kernels.launch import Launcher, Variant
 from blrinfer.kernels.plan import stages
-from tests.kernels.cases import ALIGNED, SMALL, Case
+from tests.kernels.cases import ALIGNED, MONARCH, SMALL, BlastCase, Case
 from tests.linalg.cases import random_tlr
 
 triton = pytest.importorskip("triton")
@@ -44,7 +46,7 @@ def compile_only(monkeypatch, capability):
 
     def launch(launcher, programs, device, *args):
         options = launcher.constants | launcher.options
-        built.append(launcher.kernel.warmup(*args, grid=(programs,), **options))
+        built.append(launcher.kernel.warmup(*args, grid=(1,), **options))
 
     monkeypatch.setattr(triton.runtime.driver, "_active", AbsentCard(capability))
     monkeypatch.setattr(Launcher, "__call__", launch)
@@ -119,3 +121,21 @@ def test_general_product_loads_vectors_and_fits_a_small_card(tile, capability, d
     for kernel in built:
         assert kernel.metadata.shared <= SMALL_CARD_SHARED_BYTES
         assert not re.search(r"(ld|st)\.global\.b(16|32) ", kernel.asm["ptx"])
+
+
+@pytest.mark.parametrize("capability", [86, 90])
+def test_blast_kernels_load_vectors_and_mix_on_tensor_cores(capability, monkeypatch):
+    monkeypatch.setattr(blast, "backend_for", lambda *_: "triton" if capability == 90 else "triton-portable")
+    built, case = compile_only(monkeypatch, capability), BlastCase(BlastLayout(16, 16, 8, 688, 1488), torch.bfloat16)
+    case(case.input(1))
+    case(case.input(9))
+    *decoding, mix = (kernel.asm["ptx"] for kernel in built)
+    assert len(decoding) == 2 and "mma.sync" in mix and "st.global.v4" in mix
+    assert all("ld.global.v4" in ptx and ("griddepcontrol.wait" in ptx) == (capability == 90) for ptx in decoding)
+
+
+def test_interleaving_moves_whole_vectors(monkeypatch):
+    built, case = compile_only(monkeypatch, 86), Case(MONARCH, torch.bfloat16)
+    configs, x = (tuning.PortableConfig(64, 64, 64, 4, 3),) * 2, case.input(40)
+    case.run_layer(x, route_for(case.plan, configs, False, Variant(x.device, x.dtype, True)).run)
+    assert len(built) == 3 and not re.search(r"(ld|st)\.global\.b(16|32) ", built[-1].asm["ptx"])

@@ -8,11 +8,12 @@ import torch
 from blrinfer.errors import BlrinferError
 from blrinfer.eval.synthetic import varied_layout
 from blrinfer.eval.timing import captured
+from blrinfer.formats.blast import BlastLayout
 from blrinfer.formats.grid import Grid
 from blrinfer.kernels import dispatch
 from blrinfer.kernels.tables import JOB_WIDTHS
 from blrinfer.kernels.tuning import HopperConfig
-from tests.kernels.cases import ALIGNED, SMALL, Case, layout
+from tests.kernels.cases import ALIGNED, BLASTS, MONARCH, SMALL, BlastCase, Case, layout
 
 pytestmark = pytest.mark.gpu
 
@@ -46,6 +47,26 @@ def test_large_layers(shape, grid, pivoted, backend):
     case = Case(varied_layout(*shape, Grid.parse(grid), 0.5, pivoted), torch.bfloat16, "cuda", bias=False)
     for tokens in (1, 16, 17, 100, 300, 1025, 4099):
         check_stages(case, tokens)
+
+
+@pytest.mark.parametrize("bias", [False, True])
+def test_monarch_of_a_real_size(bias, backend):
+    case = Case(MONARCH, torch.bfloat16, "cuda", bias)
+    for tokens in (1, 16, 17, 1025, 4099):
+        check_stages(case, tokens)
+
+
+@pytest.mark.parametrize(("dtype", "bias"), [(torch.bfloat16, False), (torch.float16, True)], ids=str)
+@pytest.mark.parametrize("shape", [*BLASTS.values(), BlastLayout(16, 16, 688, 256, 1488)], ids=str)
+def test_blast_matches_float64_in_a_graph_too(shape, dtype, bias, backend):
+    case = BlastCase(shape, dtype, "cuda", bias)
+    for tokens in (1, 3, 13, 1025):
+        x, results = case.input(tokens), []
+        case.check(x, case(x))
+        replay = captured([lambda x=x, results=results: results.append(case(x))])
+        x.normal_()
+        replay()
+        case.check(x, results[-1])
 
 
 def hopper_stages(case, config, processors):

@@ -12,10 +12,12 @@ import pytest
 import torch
 from hypothesis import given, settings
 
-from blrinfer.kernels.dispatch import Card
+from blrinfer.kernels.blast import linear as blast
+from blrinfer.kernels.dispatch import Card, route_for
 from blrinfer.kernels.gemm import program
+from blrinfer.kernels.launch import Variant
 from blrinfer.kernels.tuning import PortableConfig
-from tests.kernels.cases import SMALL, Case, layouts
+from tests.kernels.cases import BLASTS, SMALL, BlastCase, Case, layouts
 from tests.linalg.cases import NAMED
 
 pytest.importorskip("triton")
@@ -26,8 +28,8 @@ def check(layout, tokens, config, bias=True):
 
     case = Case(layout, torch.float16, bias=bias)
     x = case.input(tokens)
-    kernels = (PortableStage(placed, config, False, None) for placed in (case.plan.first, case.plan.second))
-    case.check(x, case.run_stages(x, *kernels))
+    first = PortableStage(case.plan.first, config, False, None)
+    case.check(x, case.run_stages(x, first, PortableStage(case.plan.second, config, False, None, layout.interleaved)))
 
 
 if os.environ.get("TRITON_INTERPRET") == "1":
@@ -56,6 +58,19 @@ if os.environ.get("TRITON_INTERPRET") == "1":
         launches = [launch for run in NAMED[name].check(dtype)._program.runs for half in run for launch in half]
         assert {launch.backend for launch in launches} == {"triton-portable"}
 
+    def test_interleaving_in_a_pass_of_its_own():
+        case = Case(SMALL["interleaved"], torch.float16)
+        configs, x = (PortableConfig(32, 64, 32, 4, 3),) * 2, case.input(37)
+        case.check(x, case.run_layer(x, route_for(case.plan, configs, False, Variant(x.device, x.dtype, True)).run))
+
+    @pytest.mark.parametrize(("tokens", "bias"), [(1, False), (3, True), (261, True)])
+    @pytest.mark.parametrize("name", BLASTS)
+    def test_blast(name, tokens, bias, monkeypatch):
+        monkeypatch.setattr(blast, "backend_for", lambda *_: "triton-portable")
+        case = BlastCase(BLASTS[name], torch.float16, bias=bias)
+        x = case.input(tokens)
+        case.check(x, case(x))
+
     @settings(max_examples=15)
     @given(layouts())
     def test_any_layout(layout):
@@ -67,4 +82,4 @@ else:
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
         result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout[-5000:]
-        assert f"{3 * len(SMALL) + 2 * len(NAMED) + 2} passed" in result.stdout
+        assert f"{3 * len(SMALL) + 2 * len(NAMED) + 3 * len(BLASTS) + 3} passed" in result.stdout

@@ -40,6 +40,17 @@ def test_graph_replay_generates_as_plain_generate_does(name, backend, monkeypatc
     assert relative_error(torch.cat(ours.logits), expected.double()) < 5e-3
 
 
+@pytest.mark.parametrize("structure", ["monarch", "blast"])
+def test_other_structures_generate_under_compile_and_in_a_graph(structure):
+    model = blrinfer.compress(tiny.model(), 0.6, structure=structure, **tiny.QUICK | {"device": "cuda"})
+    expected = tiny.logits(model)
+    model = model.to("cuda", torch.float16)
+    assert relative_error(tiny.logits(model), expected) < 5e-3
+    with torch.no_grad():
+        compiled = decode(model, 1, graph=True, compiled=True)()
+        assert relative_error(compiled, decode(model, 1, graph=False)().double()) < 1e-2
+
+
 def test_transformers_static_cache_under_its_own_compile(checkpoint):
     model = blrinfer.load(checkpoint, device_map="cuda", dtype=torch.float16)
     options = {"max_new_tokens": 8, "do_sample": False}

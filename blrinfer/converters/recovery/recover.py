@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 
-from blrinfer.converters.blocks import working_copy
 from blrinfer.converters.recovery.corpus import gather
 from blrinfer.converters.recovery.settings import Recovery
 from blrinfer.converters.recovery.state import State
@@ -22,6 +21,7 @@ from blrinfer.eval.text import source_name, window_length
 from blrinfer.models import checkpoint
 from blrinfer.models.devices import bfloat16_pays, pick_device
 from blrinfer.models.summary import inspect
+from blrinfer.models.walk import working_copy
 
 _STATISTICS_TOKENS = 2**16
 
@@ -56,12 +56,11 @@ def recover(
     folder: Path, output: Path, teacher_name: str | None, settings: Recovery, device: str | None, overwrite: bool
 ) -> dict[str, Any] | None:
     """Write the recovered model to `output`. Gives the record of the run, in the main process alone."""
-    report = inspect(folder)["report"]
+    report, config = inspect(folder)["report"], checkpoint.require(folder, "language")
     teacher_name = teacher_name or report.get("source")
     if not teacher_name:
         raise BlrinferError(f"{folder} does not say which model it was made from; name that with --teacher")
     checkpoint.check_destination(output, overwrite, source=folder)
-    config = checkpoint.load_config(folder)
     accelerator = _accelerator(pick_device(device), config)
     settings = _with_defaults(settings, config, accelerator.device.type == "cpu")
     assert settings.steps and settings.seq_len and settings.batch_size
@@ -111,7 +110,7 @@ def recover(
         "after": after,
     }
     result.config.quantization_config.report.setdefault("recoveries", []).append(record)
-    checkpoint.save_tokenizer_too(result, tokenizer)
+    checkpoint.save_with(result, tokenizer)
     checkpoint.save(result, output, overwrite)
     state.remove()
     return record

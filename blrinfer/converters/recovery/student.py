@@ -12,7 +12,8 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from blrinfer.converters.blocks import copy_module, watching
+from blrinfer.converters.blast import packed_blast
+from blrinfer.converters.blocks import watching
 from blrinfer.converters.settings import Method
 from blrinfer.converters.statistics import accumulate, moment
 from blrinfer.converters.storing import repacked
@@ -20,8 +21,9 @@ from blrinfer.converters.tiles import Tiled
 from blrinfer.converters.trainable import TrainableTiles
 from blrinfer.converters.whitening import damped, frames, truncate
 from blrinfer.formats.grid import Grid, Tiling
-from blrinfer.models.layer import TLRLinear
-from blrinfer.models.walk import bias_of, find_blocks, is_dense, set_dense, weight_of
+from blrinfer.formats.layout import TLRLayout
+from blrinfer.models.layer import BlastLinear, CompressedLinear, TLRLinear
+from blrinfer.models.walk import bias_of, copy_module, find_blocks, is_dense, set_dense, weight_of
 
 
 class _Shell(nn.Module):
@@ -29,12 +31,17 @@ class _Shell(nn.Module):
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()
-        self.bias = bias_of(layer)
+        self.bias, self.blast = bias_of(layer), None
         if isinstance(layer, TLRLinear):
             layout = layer.layout
-            self.weight = layer.matrix.to_dense()
+            self.weight = layout.by_tile_rows(layer.matrix.to_dense().T).T
+            self.bias = None if self.bias is None else nn.Parameter(layout.by_tile_rows(self.bias), False)
             self.tiling = Tiling(layout.heights, layout.widths, layout.alignment)
             self.ranks = [None if tile.kind == "dense" else tile.rank for tile in layout.tiles]
+        elif isinstance(layer, BlastLinear):
+            (rows, height, _), (columns, _, width) = layer.outer.shape, layer.inner.shape
+            self.blast, self.weight = layer.matrix, layer.matrix.to_dense()
+            self.tiling, self.ranks = Tiling((height,) * rows, (width,) * columns, 1), [None] * (rows * columns)
         else:
             self.weight = weight_of(layer).detach().clone()
             self.tiling, self.ranks = Grid().over(*self.weight.shape), [None]
@@ -51,7 +58,18 @@ class _Shell(nn.Module):
             None if rank is None else truncate(frame.whiten(self.weight[frame.rows, frame.columns]), rank)[0]
             for frame, rank in zip(found, self.ranks, strict=True)
         ]
-        return Tiled(self.tiling, found, tiles, self.weight)
+        return Tiled(self.tiling, found, tiles, self.weight, self.blast)
+
+
+class _Interleaved(nn.Module):
+    """A shell works tile row by tile row, and this puts its outputs in their order."""
+
+    def __init__(self, shell: _Shell, layout: TLRLayout) -> None:
+        super().__init__()
+        self.shell, self.layout = shell, layout
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layout.in_output_order(self.shell(x))
 
 
 def _whiten(
@@ -95,10 +113,11 @@ class Student(nn.Module):
         super().__init__()
         model = copy_module(compressed, accelerator.device, torch.float32).eval().requires_grad_(False)
         blocks = find_blocks(model)[1]
-        layers = {n: m for n, m in blocks.named_modules() if is_dense(m) or isinstance(m, TLRLinear)}
+        layers = {n: m for n, m in blocks.named_modules() if is_dense(m) or isinstance(m, CompressedLinear)}
         self._shells = {name: _Shell(layer) for name, layer in layers.items()}
         for name, shell in self._shells.items():
-            blocks.set_submodule(name, shell)
+            interleaved = isinstance(layer := layers[name], TLRLinear) and layer.layout.interleaved
+            blocks.set_submodule(name, _Interleaved(shell, layer.layout) if interleaved else shell)
         if checkpointing:
             for block in blocks:
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
@@ -122,6 +141,9 @@ class Student(nn.Module):
             if isinstance(layer, TLRLinear):
                 matrix = repacked(tiled, layer.layout, layer.outer.dtype)
                 layer.outer, layer.inner = (nn.Parameter(factor.to(result.device)) for factor in matrix[1:])
+            elif isinstance(layer, BlastLinear):
+                factors = packed_blast(tiled, layer.outer.dtype)
+                layer.outer, layer.inner, layer.mixing = (nn.Parameter(part.to(result.device)) for part in factors)
             else:
                 set_dense(layer, tiled.weight.to(weight_of(layer)), bias_of(layer))
         return result

@@ -1,0 +1,153 @@
+"""Checkpoints of the original BLAST and Monarch code, as blrinfer's. None of their own code is run."""
+
+import json
+import pickle
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import save_torch_state_dict, snapshot_download
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from transformers import AutoConfig
+
+from blrinfer.errors import BlrinferError
+from blrinfer.formats.blast import Blast
+from blrinfer.formats.layout import TLRLayout
+from blrinfer.formats.packing import Factors, pack
+from blrinfer.models.checkpoint import check_destination, skeleton, staged
+from blrinfer.models.layer import BlastLinear, CompressedLinear, MonarchLinear
+from blrinfer.models.plugin import BlrinferConfig
+from blrinfer.models.records import FORMAT_VERSION
+from blrinfer.models.summary import inspect
+from blrinfer.models.walk import counted_layers, shape_of
+
+_BLAST, _MONARCH = ("B", "C", "D"), ("blkdiag1", "blkdiag2")
+_BLAST_FIELDS = ("blast_rank", "blast_num_blocks", "target_modules", "indices", "precompute_matrix")
+_COMPANIONS = (
+    *("tokenizer*.json", "tokenizer.model", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "generation_config.json", "preprocessor_config.json"),
+)
+
+
+def _folder(source: str) -> Path:
+    if Path(source).is_dir():
+        return Path(source)
+    try:
+        folder = Path(snapshot_download(source, allow_patterns=["*.json", "*.safetensors", *_COMPANIONS]))
+        if not any(folder.glob("*.safetensors")):
+            snapshot_download(source, allow_patterns="pytorch_model*.bin")
+    except (OSError, ValueError) as error:
+        reason = str(error).splitlines()[0]
+        raise BlrinferError(f"{source} is no folder here, and cannot be had from the hub: {reason}") from None
+    return folder
+
+
+def _config(folder: Path) -> tuple[Any, dict[str, Any]]:
+    """The config of the dense architecture, and BLAST's own fields."""
+    try:
+        fields = json.loads((folder / "config.json").read_text("utf-8"))
+        if "quantization_config" in fields:
+            raise BlrinferError(f"{folder} is quantized, or is already a blrinfer checkpoint")
+        own = {name: fields.pop(name) for name in (*_BLAST_FIELDS, "auto_map", "architectures") if name in fields}
+        kind = fields.pop("model_type").removeprefix("blast_").removeprefix("monarch_")
+        return AutoConfig.for_model(kind, **fields), own
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise BlrinferError(f"cannot use {folder / 'config.json'}: {str(error)[:200]}") from None
+
+
+def _tensors(folder: Path) -> dict[str, Tensor]:
+    """They are mapped from the files, not read."""
+    files = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    tensors: dict[str, Tensor] = {}
+    for file in files:
+        try:
+            pickled = file.suffix == ".bin"
+            tensors |= torch.load(file, "cpu", weights_only=True, mmap=True) if pickled else load_file(file)
+        except (OSError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
+            raise BlrinferError(f"cannot read {file} as plain tensors: {str(error).splitlines()[0]}") from None
+    return tensors
+
+
+def _numbers(value: Any) -> Iterator[Any]:
+    if isinstance(value, list | Mapping):
+        for part in value.values() if isinstance(value, Mapping) else value:
+            yield from _numbers(part)
+    else:
+        yield value
+
+
+def _blast(fields: Mapping[str, Any], outer: Tensor, inner: Tensor, diagonals: Tensor) -> CompressedLinear:
+    matrix = Blast(outer, inner, diagonals.permute(2, 0, 1)).to(outer.dtype)
+    layout = matrix.layout
+    if tuple(factor.shape for factor in matrix) != layout.factor_shapes:
+        raise BlrinferError("B, C and D disagree in their rank or their blocks")
+    for name, sizes in (("blast_rank", {layout.rank}), ("blast_num_blocks", set(layout.grid))):
+        if name in fields and not sizes <= set(_numbers(fields[name])):
+            raise BlrinferError(f"its tensors have {min(sizes)}, and the config's {name} is {fields[name]}")
+    return BlastLinear(matrix, None)
+
+
+def _monarch(first: Tensor, second: Tensor) -> CompressedLinear:
+    """The rank axis goes from (component, output block) to one run for each tile."""
+    (columns, middle, width), (rows, height, depth) = first.shape, second.shape
+    if (rank := middle // rows) * rows != middle or rank * columns != depth:
+        raise BlrinferError("blkdiag1 and blkdiag2 disagree in their rank or their blocks")
+    inner, outer = first.reshape(columns, rank, rows, width), second.reshape(rows, height, columns, rank)
+    ranks, pivots = (((value,) * columns,) * rows for value in (rank, 0))
+    layout = TLRLayout(
+        (height,) * rows, (width,) * columns, ranks, pivots, alignment=1 if rank % 8 else 8, interleaved=True
+    )
+    tiles = [Factors(outer[i, :, j].T, inner[j, :, i]) for i in range(rows) for j in range(columns)]
+    return MonarchLinear(pack(layout, tiles), None)
+
+
+def _converted(key: str, dense: nn.Module, tensors: dict[str, Tensor], fields: Mapping[str, Any]) -> Any:
+    """The layer that the tensors under `key` make up, or None. They are taken out of `tensors`."""
+    parts = next((parts for parts in (_BLAST, _MONARCH) if any(f"{key}.{part}" in tensors for part in parts)), None)
+    if parts is None:
+        return None
+    try:
+        found = [tensors.pop(f"{key}.{part}") for part in parts]
+        if any(part.dim() != 3 or not part.numel() or not part.float().isfinite().all() for part in found):
+            raise BlrinferError("each factor must have three axes and finite values")
+        layer = _blast(fields, *found) if parts is _BLAST else _monarch(*found)
+        if shape_of(layer) != shape_of(dense):
+            raise BlrinferError(f"its factors make {shape_of(layer)}, and the config gives it {shape_of(dense)}")
+    except KeyError as error:
+        raise BlrinferError(f"the tensor {error} is missing") from None
+    except BlrinferError as error:
+        raise BlrinferError(f"cannot import {key}: {error}") from None
+    return layer
+
+
+@torch.no_grad()
+def import_checkpoint(source: str, output: Path, overwrite: bool) -> dict[str, Any]:
+    """Gives what `inspect` finds in the result."""
+    check_destination(output, overwrite, source)
+    folder = _folder(source)
+    (config, fields), tensors, records = _config(folder), _tensors(folder), {}
+    model = skeleton(config)
+    for name, dense in counted_layers(model).items():
+        for key in (f"{model.base_model_prefix}.{name}", name):
+            if layer := _converted(key, dense, tensors, fields):
+                tensors |= {f"{key}.{part}": tensor for part, tensor in layer.state_dict().items()}
+                records[name], config.dtype = layer.to_record(), layer.outer.dtype
+    if not records:
+        raise BlrinferError(
+            f"{source} has no layer with BLAST's tensors B, C and D, or Monarch's blkdiag1 and blkdiag2"
+        )
+    config.architectures = [type(model).__name__]
+    config.quantization_config = BlrinferConfig(
+        format_version=FORMAT_VERSION, layers=records, reordered={}, report={"imported_from": source}
+    )
+    with staged(output, overwrite) as new:
+        config.save_pretrained(new)
+        tied = [name for name in model.all_tied_weights_keys if name in tensors]
+        save_torch_state_dict(tensors, new, shared_tensors_to_discard=tied)
+        for file in (file for pattern in _COMPANIONS for file in folder.glob(pattern)):
+            shutil.copyfile(file, new / file.name)
+        return inspect(new)

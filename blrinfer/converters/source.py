@@ -1,0 +1,34 @@
+"""What is checked of a dense model before any work is done on it."""
+
+from typing import Any
+
+from torch import nn
+
+from blrinfer.converters.recipe import Recipe
+from blrinfer.errors import BlrinferError
+from blrinfer.models.checkpoint import quantization_method
+from blrinfer.models.records import METHOD
+from blrinfer.models.walk import compressed_layers, counted_layers
+
+
+def _refuse(done: str) -> BlrinferError:
+    return BlrinferError(f"the model is already {done}; compress the dense model that it was made from")
+
+
+def check_dense(config: Any) -> None:
+    if method := quantization_method(config):
+        raise _refuse("compressed" if method == METHOD else f"quantized with {method}")
+
+
+def check_source(model: nn.Module, recipe: Recipe) -> None:
+    check_dense(getattr(model, "config", None))
+    if compressed_layers(model):
+        raise _refuse("compressed")
+    if not (layers := counted_layers(model)):
+        raise BlrinferError(f"the {type(model).__name__} has no linear layers inside it")
+    recipe.check(layers)
+    for name, parameter in model.named_parameters():
+        if parameter.is_meta:
+            raise BlrinferError(f"{name} is offloaded; load the model without a device_map, or pass its folder")
+        if not parameter.isfinite().all():
+            raise BlrinferError(f"the source's {name} has values that are not finite")

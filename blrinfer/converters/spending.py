@@ -1,0 +1,55 @@
+"""Fitting layers within their share of the budget, and making the modules that store them."""
+
+import copy
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from blrinfer.converters.budget import Budget
+from blrinfer.converters.settings import Settings
+from blrinfer.converters.structures import structure_of
+from blrinfer.converters.tiles import LayerFit, fit_together, whole_if_better
+from blrinfer.errors import BlrinferError
+from blrinfer.models.walk import bias_of, set_dense
+
+
+@dataclass
+class Spender:
+    settings: Settings
+    budget: Budget
+    dtype: torch.dtype  # of the stored values
+
+    def fit(self, index: int, group: dict[str, LayerFit], sweeps: int) -> dict[str, LayerFit]:
+        """Fit layers of a block that read one input. Without a global price they must not trade values either."""
+        pools = [group] if self.settings.global_price else [{name: fit} for name, fit in group.items()]
+        return {name: fit for pool in pools for name, fit in self._fit_pool(index, pool, sweeps).items()}
+
+    def _fit_pool(self, index: int, fits: dict[str, LayerFit], sweeps: int) -> dict[str, LayerFit]:
+        ranks, values = self.budget.draw(index, list(fits))
+        price = fit_together(list(fits.values()), ranks, values, sweeps)
+        if self.settings.chooses_grid:
+            fits = {name: whole_if_better(fit, price) for name, fit in fits.items()}
+            if self.budget.all_drawn and all(len(fit.frames) == 1 for fit in fits.values()):
+                # No later layer can use what one tile saves over strips, so it goes into rank here.
+                fit_together(list(fits.values()), [], values, sweeps=1)
+        self.budget.spend(sum(sum(fit.values) for fit in fits.values()))
+        return fits
+
+    def store(self, block: nn.Module, fits: dict[str, LayerFit], prefix: str) -> dict[str, nn.Module]:
+        """The block's new layers, in the stored type. A layer that gains nothing stays dense."""
+        layers: dict[str, nn.Module] = {}
+        structure = structure_of(self.settings)
+        for name, fit in fits.items():
+            dense = block.get_submodule(name)
+            bias = None if (old := bias_of(dense)) is None else old.to(self.dtype, copy=True)
+            matrix = None if fit.is_dense else structure.pack(fit, self.dtype)
+            if matrix is None or matrix.layout.values >= fit.weight.numel():
+                layers[name], values = copy.deepcopy(dense), fit.weight.numel()
+                set_dense(layers[name], fit.weight.to(self.dtype), bias)
+            else:
+                layers[name], values = structure.layer(matrix, bias), matrix.layout.values
+            self.budget.spend(values - sum(fit.values))
+            if not all(parameter.isfinite().all() for parameter in layers[name].parameters()):
+                raise BlrinferError(f"the fit of {prefix}{name} is not finite in {self.dtype}")
+        return layers

@@ -1,0 +1,54 @@
+"""Calling any module on example inputs, and how far its outputs are from another's."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import is_dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from blrinfer.errors import BlrinferError
+
+Example = Tensor | tuple[Any, ...] | Mapping[str, Any]  # one argument, positional ones, or keywords
+
+
+def _moved(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    if isinstance(value, Tensor):
+        # A copy, because a module may change its input in place.
+        return value.detach().to(device, dtype if value.is_floating_point() else None, copy=True)
+    if isinstance(value, Mapping):
+        return {key: _moved(part, device, dtype) for key, part in value.items()}
+    return type(value)(_moved(part, device, dtype) for part in value) if type(value) in (list, tuple) else value
+
+
+def call(model: nn.Module, example: Example, device: torch.device, dtype: torch.dtype) -> Any:
+    moved = _moved(example, device, dtype)
+    if isinstance(moved, Mapping):
+        return model(**moved)
+    return model(*moved) if isinstance(moved, tuple) else model(moved)
+
+
+def float_outputs(output: Any) -> list[Tensor]:
+    if isinstance(output, Tensor):
+        return [output] if output.is_floating_point() else []
+    if is_dataclass(output) and not isinstance(output, Mapping):
+        output = vars(output)
+    parts = output.values() if isinstance(output, Mapping) else output if isinstance(output, list | tuple) else ()
+    return [tensor for part in parts for tensor in float_outputs(part)]
+
+
+def outputs_of(model: nn.Module, example: Example) -> list[Tensor]:
+    like = next(parameter for parameter in model.parameters() if parameter.is_floating_point())
+    return [part.double() for part in float_outputs(call(model, example, like.device, like.dtype))]
+
+
+@torch.no_grad()
+def output_error(model: nn.Module, baseline: nn.Module, examples: Iterable[Example]) -> float:
+    """The norm of the difference of all floating-point outputs, over that of the baseline's."""
+    sums = torch.zeros(2, dtype=torch.float64)
+    for example in examples:
+        for ours, theirs in zip(outputs_of(model, example), outputs_of(baseline, example), strict=True):
+            sums += torch.stack([(ours - theirs).square().sum(), theirs.square().sum()]).cpu()
+    if not sums.isfinite().all():
+        raise BlrinferError("the outputs are not finite")
+    return (sums[0] / sums[1].clamp_min(1e-300)).sqrt().item()

@@ -1,0 +1,103 @@
+"""A folder of images, and an image classifier's accuracy and agreement on it."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from blrinfer.errors import BlrinferError
+from blrinfer.eval.examples import Example, outputs_of
+from blrinfer.models.checkpoint import load_image_processor, load_to_run
+from blrinfer.models.devices import pick_device
+from blrinfer.progress import track
+
+_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_BATCH = 8
+
+
+def list_images(folder: str, flag: str) -> list[Path]:
+    if not Path(folder).is_dir():
+        raise BlrinferError(f"an image model needs a folder of images as {flag}, and {folder!r} is none")
+    paths = (path for path in Path(folder).rglob("[!.]*") if path.suffix.lower() in _SUFFIXES and path.is_file())
+    if not (found := sorted(paths)):
+        raise BlrinferError(f"{folder} has no files that end in {', '.join(_SUFFIXES)}")
+    return found
+
+
+def _opened(path: Path) -> Any:
+    from PIL import Image, ImageOps
+
+    try:
+        with Image.open(path) as image:
+            return ImageOps.exif_transpose(image).convert("RGB")
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise BlrinferError(f"cannot read the image {path}: {error}") from None
+
+
+class ImageBatches(Sequence[Example]):
+    """Read as they are asked for."""
+
+    def __init__(self, paths: Sequence[Path], processor: Any) -> None:
+        self._batches, self._processor = [paths[n : n + _BATCH] for n in range(0, len(paths), _BATCH)], processor
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __getitem__(self, index: Any) -> Any:
+        return dict(self._processor([_opened(path) for path in self._batches[index]], return_tensors="pt"))
+
+
+def _labels(paths: Sequence[Path], config: Any) -> Tensor | None:
+    """From the name of each image's folder: a class's number, its label, or a synonym that only its label has."""
+    classes: dict[str, set[int]] = {}
+    for number, label in config.id2label.items():
+        for synonym in label.split(","):
+            classes.setdefault(synonym.strip().lower(), set()).add(number)
+    known = {name: numbers.pop() for name, numbers in classes.items() if len(numbers) == 1}
+    known = {str(n): n for n in config.id2label} | known | {label.lower(): n for n, label in config.id2label.items()}
+    found = [known.get(path.parent.name.lower()) for path in paths]
+    if all(label is None for label in found):
+        return None
+    if None in found:
+        raise BlrinferError(f"the folder {paths[found.index(None)].parent} names no class of the model, as others do")
+    return torch.tensor(found)
+
+
+def _share(name: str, hits: Tensor) -> dict[str, float]:
+    share = hits.double().mean().item()
+    return {name: share, f"{name}_standard_error": math.sqrt(share * (1 - share) / len(hits))}
+
+
+@torch.no_grad()
+def classify(
+    model: Any, baseline: Any, batches: Sequence[Example], labels: Tensor | None, progress: bool
+) -> dict[str, float]:
+    models = [model] if baseline is None else [model, baseline]
+    rows = [[outputs_of(one, batch)[0].cpu() for one in models] for batch in track(batches, "Evaluating", progress)]
+    ours, *others = (torch.cat(parts).log_softmax(-1) for parts in zip(*rows, strict=True))
+    if not all(scores.isfinite().all() for scores in (ours, *others)):
+        raise BlrinferError("the logits are not finite")
+    result: dict[str, float] = {"images": len(ours)}
+    if labels is not None:
+        result |= _share("accuracy", ours.argmax(-1) == labels)
+    for theirs in others:
+        if labels is not None:
+            result |= _share("baseline_accuracy", theirs.argmax(-1) == labels)
+        result |= _share("agreement", ours.argmax(-1) == theirs.argmax(-1))
+        result["kl_divergence"] = (theirs.exp() * (theirs - ours)).sum(-1).mean().item()
+    return result
+
+
+def measure_images(name: str, folder: str, baseline_name: str | None, device: str | None) -> dict[str, Any]:
+    where, paths = pick_device(device), list_images(folder, "--images")
+    model, baseline = (load_to_run(source, where, "image") if source else None for source in (name, baseline_name))
+    assert model is not None
+    if baseline is not None and baseline.config.id2label != model.config.id2label:
+        raise BlrinferError(f"{baseline_name} has other classes than {name}, so they cannot be compared")
+    if (labels := _labels(paths, model.config)) is None and baseline is None:
+        raise BlrinferError(f"the folders in {folder} do not name the model's classes; pass --baseline for agreement")
+    result = classify(model, baseline, ImageBatches(paths, load_image_processor(name)), labels, True)
+    return {**result, "model": name, "baseline": baseline_name, "protocol": f"all images under {Path(folder).name}"}

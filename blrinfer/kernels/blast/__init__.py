@@ -1,0 +1,1 @@
+"""The BLAST layer's product."""
