@@ -35,11 +35,13 @@ METHODS = {
     "default, self-sampled": Settings(),
     "pivoted low rank": Settings(grid=Grid()),
     "plain low rank": Settings(structure="lowrank"),
+    "Monarch": Settings(structure="monarch"),
+    "BLAST": Settings(structure="blast"),
     "SVD-LLM recipe": Settings(
         structure="lowrank", method=Method(two_sided=False, global_price=False, correct_drift=False, refine_epochs=0)
     ),
 }
-RECOVERED = "default, then recover"
+RECOVERED = ", then recover"  # after the name of a method
 
 
 class Run(NamedTuple):
@@ -56,7 +58,7 @@ RUNS = [
     *(Run(LARGER, "default", keep) for keep in (0.5, 0.8)),
     *(Run(model, method, keep) for keep in KEEPS for method in METHODS for model in (SMALL, GPT2)),
     *(Run(model, "dense", 1.0) for model in (SMALL, GPT2, LARGER)),
-    *(Run(SMALL, RECOVERED, keep) for keep in (0.5, 0.8)),
+    *(Run(SMALL, method + RECOVERED, keep) for method, keep in (("default", 0.5), ("default", 0.8), ("BLAST", 0.5))),
 ]
 
 
@@ -82,9 +84,9 @@ def compressed(args: argparse.Namespace, run: Run) -> Path:
 def work(args: argparse.Namespace, run: Run) -> dict[str, Any]:
     """Every figure is of a checkpoint that has been saved and loaded again."""
     torch.cuda.empty_cache()
-    if run.method != RECOVERED:
+    if not run.method.endswith(RECOVERED):
         return scored(run, run.model if run.method == "dense" else compressed(args, run), args.test)
-    folder, start = compressed(args, run._replace(method="default")), time.monotonic()
+    folder, start = compressed(args, run._replace(method=run.method.removesuffix(RECOVERED))), time.monotonic()
     recover(folder, args.checkpoints / run.name, None, Recovery(args.valid), None, overwrite=True)
     return scored(run, args.checkpoints / run.name, args.test, recover_seconds=round(time.monotonic() - start))
 
@@ -109,7 +111,7 @@ def main() -> None:
         args.checkpoints = args.checkpoints or Path(folder)
         # Recoveries start from the other runs' checkpoints, and need much more memory, so they come after.
         for late in (False, True):
-            for row in pool.imap_unordered(partial(work, args), [r for r in runs if (r.method == RECOVERED) == late]):
+            for row in pool.imap_unordered(partial(work, args), [r for r in runs if (RECOVERED in r.method) == late]):
                 print(row, flush=True)
                 rows = sorted([*rows, row], key=lambda row: [row[field] for field in Run._fields])
                 write_results(args.out, machine(), rows)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from blrinfer.eval.timing import time_in_turn
+from blrinfer.formats.blast import BlastLayout
 from blrinfer.formats.layout import TLRLayout
 
 
@@ -37,3 +38,9 @@ def tlr_work(layout: TLRLayout, tokens: int, itemsize: int) -> Work:
     values = sum(tile.rank * (tile.outer_shape[1] + tile.inner_shape[1]) for tile in layout.tiles)
     rank = sum(tile.stored_rank for tile in layout.tiles)
     return Work(2 * tokens * values, itemsize * (layout.values + tokens * (sum(layout.shape) + 2 * rank)))
+
+
+def blast_work(layout: BlastLayout, tokens: int, itemsize: int) -> Work:
+    """Bytes count both intermediates twice. A kernel that keeps them in the L2 cache can beat this bound."""
+    middle = 2 * layout.rank * sum(layout.grid)
+    return Work(2 * tokens * layout.values, itemsize * (layout.values + tokens * (sum(layout.shape) + middle)))
