@@ -6,8 +6,7 @@ from torch import nn
 
 from blrinfer.converters.recipe import Recipe
 from blrinfer.errors import BlrinferError
-from blrinfer.models.checkpoint import quantization_method
-from blrinfer.models.records import METHOD
+from blrinfer.models.records import METHOD, quantization_method
 from blrinfer.models.walk import compressed_layers, counted_layers
 
 

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoConfig, AutoTokenizer, PreTrainedModel
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
 from blrinfer.errors import BlrinferError
 from blrinfer.models.devices import running_dtype
-from blrinfer.models.families import NAMES, Family, auto_class, stored_family
+from blrinfer.models.families import NAMES, Family, model_class, stored_family
 from blrinfer.models.modules import load_module, module_config
 from blrinfer.models.records import METHOD
 
@@ -62,8 +62,9 @@ def load_config(source: Source) -> Any:
 
 def skeleton(config: Any) -> Any:
     """The dense model, on the meta device."""
+    kind = model_class(config)
     with torch.device("meta"):
-        return auto_class(config).from_config(config)
+        return kind(config) if issubclass(kind, PreTrainedModel) else kind.from_config(config)
 
 
 def load(model: Source, *, like: nn.Module | None = None, **kwargs: Any) -> Any:
@@ -78,11 +79,12 @@ def load(model: Source, *, like: nn.Module | None = None, **kwargs: Any) -> Any:
         return load_module(Path(model), config, like, **kwargs)
     options = {"trust_remote_code": False, **kwargs}
     with _opening(model, "weights"):
-        if like is not None and not isinstance(like, PreTrainedModel):
-            raise BlrinferError(f"{model} is not the checkpoint of a {type(like).__name__}")
+        if like is not None:
+            raise BlrinferError(f"{model} holds a transformers model, which loads without like=")
         where = {name: options[name] for name in _HUB_OPTIONS if name in options}
-        kind = auto_class(options.get("config") or AutoConfig.from_pretrained(model, **where)) if like is None else like
-        return kind.from_pretrained(model, **options)
+        given = options.get("config")
+        stored = given if isinstance(given, PreTrainedConfig) else AutoConfig.from_pretrained(model, **where)
+        return model_class(stored).from_pretrained(model, **options)
 
 
 def require(source: Source, family: Family) -> Any:
@@ -128,11 +130,6 @@ def save_with(model: Any, tokenizer: Any) -> None:
     An image processor serves as one.
     """
     model.save_pretrained = partial(_save_both, model, tokenizer)
-
-
-def quantization_method(config: Any) -> str | None:
-    fields = getattr(config, "quantization_config", None)
-    return None if fields is None else dict(fields).get("quant_method", "an unnamed method")
 
 
 def _is_output(folder: Path) -> bool:

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+import transformers
 from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -12,6 +13,7 @@ from transformers import (
 )
 
 from blrinfer.models.modules import is_dit
+from blrinfer.models.records import METHOD, quantization_method
 
 Family = Literal["language", "image", "diffusion", "module"]
 NAMES = {"language": "a causal language model", "image": "an image classifier"}
@@ -23,7 +25,12 @@ def stored_family(config: Any) -> Family:
     return "image" if image else "language"
 
 
-def auto_class(config: Any) -> Any:
+def model_class(config: Any) -> Any:
+    """A compressed model opens as the class that it was saved from, and a dense one with its family's head."""
+    compressed = quantization_method(config) == METHOD
+    saved = getattr(transformers, (config.architectures or [""])[0], None) if compressed else None
+    if isinstance(saved, type) and issubclass(saved, PreTrainedModel):
+        return saved
     return AutoModelForImageClassification if stored_family(config) == "image" else AutoModelForCausalLM
 
 

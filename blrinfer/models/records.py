@@ -27,6 +27,11 @@ _STORAGES = ("float",)
 _UPGRADE = "which this release of blrinfer does not know; upgrade blrinfer"
 
 
+def quantization_method(config: Any) -> str | None:
+    fields = getattr(config, "quantization_config", None)
+    return None if fields is None else dict(fields).get("quant_method", "an unnamed method")
+
+
 def check_version(version: object) -> None:
     if type(version) is not int or version != FORMAT_VERSION:
         raise CheckpointError(f"the checkpoint has format version {version!r}, {_UPGRADE}")

@@ -8,11 +8,11 @@ from typing import Any
 from torch import nn
 
 from blrinfer.errors import BlrinferError, CheckpointError
-from blrinfer.models.checkpoint import Source, load_config, quantization_method, skeleton
+from blrinfer.models.checkpoint import Source, load_config, skeleton
 from blrinfer.models.layer import CompressedLinear
 from blrinfer.models.modules import module_config, outline
 from blrinfer.models.plugin import BlrinferConfig
-from blrinfer.models.records import METHOD, swap_in
+from blrinfer.models.records import METHOD, quantization_method, swap_in
 from blrinfer.models.shards import check_tensors
 from blrinfer.models.walk import NEURON_ORDER, counted_layers, shape_of, source_shape_of
 

@@ -128,6 +128,20 @@ def test_any_module_compresses_saves_and_loads(structure, tmp_path):
     assert 0.7 < inspect(tmp_path)["keep"] == report["keep"] <= 0.75
 
 
+@torch.no_grad()
+def test_a_transformers_encoder_loads_as_it_was_saved(tmp_path):
+    sizes = {"hidden_size": 48, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+    dense, tokens = (
+        trained(transformers.BertModel(transformers.BertConfig(vocab_size=50, **sizes))),
+        torch.randint(50, (8, 16)),
+    )
+    model = blrinfer.compress(dense, 0.6, example_inputs=tokens, **QUIET)
+    model.save_pretrained(tmp_path)
+    loaded = blrinfer.load(tmp_path)
+    assert type(loaded) is type(dense) and 0.57 < inspect(tmp_path)["keep"] <= 0.6
+    assert torch.equal(loaded(tokens).pooler_output, model(tokens).pooler_output)
+
+
 def test_examples_and_drift_correction_each_lower_the_error(monkeypatch):
     dense = trained(nn.Sequential(*(part for _ in range(4) for part in (nn.Linear(64, 64), nn.Tanh()))))
     inputs = torch.randn(4096, 64) * torch.logspace(1, -1, 64)
