@@ -7,3 +7,7 @@ class BlrinferError(Exception):
 
 class CheckpointError(BlrinferError):
     """A checkpoint that is damaged, incomplete or written by a newer release."""
+
+
+class CannotWrite(BlrinferError):
+    """A disk is full, or refuses. What was finished before is whole."""

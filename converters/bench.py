@@ -11,30 +11,28 @@ from pathlib import Path
 
 import torch
 
-import blrinfer
-from blrinfer.models.checkpoint import check_destination, save
+from blrinfer.converters.settings import Settings
+from blrinfer.converters.to_folder import compress_to
+from blrinfer.models.devices import pick_device
+from blrinfer.sizes import parse_size
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--device")
-    parser.add_argument("-o", "--output", type=Path, help="where to keep the checkpoint")
+    parser.add_argument("--max-gpu-memory")
+    parser.add_argument("-o", "--output", type=Path, required=True)
     args = parser.parse_args()
-    if args.output:
-        check_destination(args.output, overwrite=False)
-
-    compress, start = blrinfer.compress, time.monotonic()
-    model = compress(args.model, device=args.device)
+    device, cap, start = pick_device(args.device), parse_size(args.max_gpu_memory, "the cap"), time.monotonic()
+    compress_to(args.output, args.model, Settings(), args.device, cap)
     figures = {
         "model": args.model,
-        "device": str(model.device),
+        "device": str(device),
         "seconds": round(time.monotonic() - start),
         "peak_host_bytes": 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
-        "peak_gpu_bytes": torch.cuda.max_memory_allocated(model.device) if model.device.type == "cuda" else None,
+        "peak_gpu_bytes": torch.cuda.max_memory_allocated(device) if device.type == "cuda" else None,
     }
-    if args.output:
-        save(model, args.output, overwrite=False)
     print(json.dumps(figures))
 
 

@@ -17,15 +17,13 @@ from typing import Any, NamedTuple
 import torch
 from plot import plot
 
-from blrinfer.converters.language import convert
 from blrinfer.converters.recovery.recover import recover
 from blrinfer.converters.recovery.settings import Recovery
 from blrinfer.converters.settings import Method, Settings
+from blrinfer.converters.to_folder import compress_to
 from blrinfer.eval.protocol import measure
 from blrinfer.eval.results import machine, write_results
 from blrinfer.formats.grid import Grid
-from blrinfer.models.checkpoint import load, load_tokenizer, save, save_with
-from blrinfer.models.devices import pick_device
 from blrinfer.models.summary import inspect
 
 SMALL, GPT2, LARGER = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M"
@@ -74,10 +72,7 @@ def compressed(args: argparse.Namespace, run: Run) -> Path:
     if not folder.exists():
         calibration = "self" if run.method.endswith("self-sampled") else args.valid
         settings = replace(METHODS[run.method], keep=run.keep, calibration=calibration, samples=128, seq_len=1024)
-        device, tokenizer = pick_device(None), load_tokenizer(run.model)
-        model = convert(load(run.model, device_map=device), tokenizer, settings, device, False)
-        save_with(model, tokenizer)
-        save(model, folder, overwrite=False)
+        compress_to(folder, run.model, settings, progress=False)
     return folder
 
 

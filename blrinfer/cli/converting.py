@@ -2,14 +2,15 @@
 
 from collections import Counter
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from blrinfer.cli.options import Checkpoint, Device, Model, Overwrite, Seed, Window
-from blrinfer.cli.printing import quality_rows, size, table
+from blrinfer.cli.options import Cap, Checkpoint, Device, Model, Overwrite, Seed, Window
+from blrinfer.cli.printing import quality_rows, table
 from blrinfer.converters.recovery.settings import Recovery
 from blrinfer.errors import BlrinferError
+from blrinfer.sizes import parse_size, size
 
 
 def _share(text: str) -> float:
@@ -38,31 +39,48 @@ def compress(
     device: Device = None,
     recipe: Annotated[Path | None, Option(help="A TOML file with a structure, a grid, exclusions or ranks.")] = None,
     overwrite: Overwrite = False,
+    max_gpu_memory: Cap = None,
+    scratch_dir: Annotated[
+        Path | None, Option(help="Where to keep files while it works. Default: beside the output.")
+    ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only estimate size, memory, disk and time.")] = False,
 ) -> None:
-    """Compress a model and save it as a checkpoint."""
-    share = None if keep is None else _share(keep)
-    from blrinfer.converters.compress import compress
-    from blrinfer.models.checkpoint import check_destination, save
+    """Compress a model and save it as a checkpoint. After an interruption, run it again to go on."""
+    share, cap = None if keep is None else _share(keep), parse_size(max_gpu_memory, "--max-gpu-memory")
+    from blrinfer.converters.settings import Settings
+    from blrinfer.converters.to_folder import compress_to
 
+    windows = {"calibration": calibration, "samples": samples, "seq_len": seq_len, "seed": seed}
+    settings = Settings.asked(share, structure, grid, recipe, **windows)
     output = output or Path(f"{Path(model).resolve().name}-blr")
-    check_destination(output, overwrite, source=model)
-    result = compress(
-        model,
-        share,
-        structure=structure,
-        grid=grid,
-        calibration=calibration,
-        samples=samples,
-        seq_len=seq_len,
-        seed=seed,
-        device=device,
-        recipe=recipe,
+    if dry_run:
+        _print_estimate(model, settings, device, cap)
+    elif report := compress_to(output, model, settings, device, cap, scratch_dir, overwrite):
+        _print_report(output, report)
+
+
+def _print_estimate(model: str, settings: Any, device: str | None, cap: int | None) -> None:
+    from blrinfer.converters.dry_run import dry_run
+
+    found = dry_run(model, settings, device, cap)
+    minutes, on_device = max(1, round(found["seconds"] / 60)), found["device_bytes"]
+    table(
+        [
+            ("Keep", f"{found['keep']:.4f} of the blocks' linear weights"),
+            ("Size", f"{size(found['dense_bytes'])} -> {size(found['bytes'])}, embeddings included"),
+            ("GPU memory", "none, on the CPU" if on_device is None else f"{size(on_device)} at the least"),
+            ("Host memory", f"about {size(found['host_bytes'])}"),
+            ("Scratch disk", size(found["scratch_bytes"])),
+            ("Time", f"roughly {minutes} min on {found['device']}, the download aside"),
+        ]
     )
-    save(result, output, overwrite)
-    report = (getattr(result, "quantization_config", None) or result.config.quantization_config).report
+
+
+def _print_report(output: Path, report: dict[str, Any]) -> None:
+    calibration = report["calibration"]
     before, after, rows = report["dense_bytes"], report["bytes"], []
     if held_out := report.get("held_out"):
-        origin = "sampled from the dense model" if calibration in ("self", "none") else f"of {report['calibration']}"
+        origin = "sampled from the dense model" if calibration in ("self", "none") else f"of {calibration}"
         count = next((f"{held_out[unit]} {unit}" for unit in ("tokens", "images") if unit in held_out), "inputs")
         name = "Held-out text" if "tokens" in held_out else "Held out"
         rows = [(name, f"{count} {origin}; the baseline is the dense model"), *quality_rows(held_out)]

@@ -5,9 +5,10 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from blrinfer.cli.options import Device, Json, Model
-from blrinfer.cli.printing import quality_rows, size, table
+from blrinfer.cli.options import Cap, Device, Json, Model
+from blrinfer.cli.printing import quality_rows, table
 from blrinfer.errors import BlrinferError
+from blrinfer.sizes import parse_size, size
 
 
 def evaluate(
@@ -20,18 +21,22 @@ def evaluate(
     ] = None,
     baseline: Annotated[str | None, Option(help="A model to compare with, such as the dense one.")] = None,
     device: Device = None,
+    max_gpu_memory: Cap = None,
     as_json: Json = False,
 ) -> None:
     """Measure perplexity or accuracy, and with --baseline the divergence from another model."""
     if images is not None and any(flag is not None for flag in (text, seq_len, max_windows)):
         raise BlrinferError("--text, --seq-len and --max-windows are for language models; drop them, or --images")
+    cap = parse_size(max_gpu_memory, "--max-gpu-memory")
     from blrinfer.eval.images import measure_images
     from blrinfer.eval.protocol import measure
 
     if images is None:
-        result, unit = measure(model, text, seq_len, max_windows, baseline, device), "tokens"
+        result, unit = measure(model, text, seq_len, max_windows, baseline, device, cap), "tokens"
     else:
-        result, unit = measure_images(model, images, baseline, device), "images"
+        result, unit = measure_images(model, images, baseline, device, cap), "images"
+    if result is None:
+        return
     if as_json:
         print(json.dumps(result))
     else:

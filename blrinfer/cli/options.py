@@ -8,6 +8,9 @@ import typer
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")]
 Checkpoint = Annotated[Path, typer.Argument(metavar="DIR", help="A folder that blrinfer has written.")]
 Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. Default: a GPU if there is one.")]
+Cap = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="The most GPU memory to use, such as 8GB. Default: what is free.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint that is in the output folder.")]
 Seed = Annotated[int, typer.Option(help="Chooses the windows of text.")]

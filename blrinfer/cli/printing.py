@@ -16,11 +16,6 @@ _FIGURES = (
 )
 
 
-def size(count: int) -> str:
-    unit, scale = ("GB", 1e9) if count >= 1e9 else ("MB", 1e6) if count >= 1e6 else ("kB", 1e3)
-    return f"{count / scale:.4g} {unit}"
-
-
 def table(rows: Sequence[Sequence[object]]) -> None:
     """Print rows in columns that line up."""
     widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 from typer import Option
 
 from blrinfer.cli.options import Checkpoint, Device, Json, Model
-from blrinfer.cli.printing import size, table
+from blrinfer.cli.printing import table
 from blrinfer.errors import BlrinferError
+from blrinfer.sizes import size
 
 
 def generate(

@@ -92,6 +92,10 @@ class BlastFit(LayerFit):
     def independent_options(self) -> list[Options]:
         return self._whole_options(spectrum(self._whole.whiten(self.target)))
 
+    def settle(self) -> float:
+        del self._whole
+        return super().settle()
+
     def sweep(self, ranks: Sequence[int]) -> list[Options]:
         (rank,), (rows, columns) = ranks, map(len, self.tiling[:2])
         start, squares = truncate(self._whole.whiten(self.target), max(rank, 0))

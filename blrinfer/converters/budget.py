@@ -61,6 +61,15 @@ class Budget:
     def all_drawn(self) -> bool:
         return not self._shares
 
+    @property
+    def spare(self) -> float:
+        return self._spare
+
+    def go_past(self, index: int, spare: float) -> None:
+        """Leave a block behind with that much spare, whether it was fitted now or in an earlier run."""
+        self._shares = {key: share for key, share in self._shares.items() if key[0] != index}
+        self._spare = spare
+
     def spend(self, values: int) -> None:
         """Record values as spent, or give them back if negative."""
         self._spare -= values

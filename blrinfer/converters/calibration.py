@@ -5,10 +5,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from blrinfer.converters.planning import Plan
 from blrinfer.converters.sampling import bare_prompts, sample
 from blrinfer.converters.settings import Settings
 from blrinfer.errors import BlrinferError
-from blrinfer.eval.text import read_text, window_length, windows_of
+from blrinfer.eval.text import read_text, windows_of
+from blrinfer.models.streaming import Streamed
+from blrinfer.progress import say
+from blrinfer.team import Team
 
 
 class Windows(NamedTuple):
@@ -26,14 +30,20 @@ def from_text(source: str, tokenizer: Any, count: int, length: int, seed: int, f
     return windows[torch.randperm(len(windows), generator=torch.Generator().manual_seed(seed))[:count]]
 
 
-def gather(model: Any, tokenizer: Any, settings: Settings, progress: bool) -> Windows:
-    on_cpu = model.device.type == "cpu"
-    length = window_length(model.config, settings.seq_len, 512 if on_cpu else 1024)
-    count = settings.samples or (32 if on_cpu else 128)
-    held_out = max(1, min(8, count // 8))
+def _sampled(model: Streamed, tokenizer: Any, plan: Plan, seed: int, team: Team, progress: bool) -> Tensor:
+    """A window may be several short texts, one after another."""
+    (resident, piece, batch), count = plan.sampling, plan.samples + plan.held_out
+    pieces = -(-plan.length // piece)
+    say(f"The model does not fit beside a long cache, so it samples texts of {piece} tokens", progress and pieces > 1)
+    prompts = bare_prompts(model.outline, tokenizer, count * pieces)
+    texts = sample(model.on(plan.room.device, resident), prompts, piece, seed, progress, batch, team)
+    return texts.view(count, -1)[:, : plan.length]
+
+
+def gather(model: Streamed, tokenizer: Any, settings: Settings, plan: Plan, team: Team, progress: bool) -> Windows:
+    count, held_out, length = plan.samples, plan.held_out, plan.length
     if settings.calibration in ("self", "none"):
-        count = count if settings.calibration == "self" else 0
-        windows = sample(model, bare_prompts(model, tokenizer, count + held_out), length, settings.seed, progress)
+        windows = _sampled(model, tokenizer, plan, settings.seed, team, progress)
     else:
         windows = from_text(settings.calibration, tokenizer, count + held_out, length, settings.seed, "--calibration")
         needed = count + 1 if settings.samples else 2

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -13,17 +13,21 @@ from blrinfer.converters import examples
 from blrinfer.converters.examples import Examples
 from blrinfer.converters.language import convert
 from blrinfer.converters.others import convert_module
-from blrinfer.converters.recipe import Recipe
+from blrinfer.converters.planning import plan_conversion, require_memory, stored_language_model
+from blrinfer.converters.scratch import temporary
 from blrinfer.converters.settings import Settings
-from blrinfer.converters.source import check_dense, check_source
+from blrinfer.converters.source import check_finite, check_in_memory, check_structure
 from blrinfer.errors import BlrinferError
 from blrinfer.eval.examples import Example
-from blrinfer.formats.grid import Grid
-from blrinfer.models.checkpoint import Source, load, load_config, load_image_processor, load_tokenizer, save_with
+from blrinfer.models.checkpoint import Source, load, load_image_processor, load_tokenizer
 from blrinfer.models.devices import pick_device
 from blrinfer.models.families import Family, family_of
-from blrinfer.models.modules import module_config
+from blrinfer.models.memory import HOST, LIBRARY_BYTES, Room, held_to, room_on
+from blrinfer.models.streaming import Streamed, opened
+from blrinfer.models.summary import tensor_bytes
 from blrinfer.models.walk import working_copy
+from blrinfer.models.writing import save_with
+from blrinfer.sizes import parse_size
 
 
 def compress(
@@ -41,6 +45,8 @@ def compress(
     progress: bool = True,
     recipe: str | os.PathLike[str] | None = None,
     example_inputs: Example | list[Example] | None = None,
+    max_gpu_memory: str | int | None = None,
+    scratch_dir: str | os.PathLike[str] | None = None,
 ) -> Any:
     """Compress a model, and return the result as a new one with a `save_pretrained`. The source is not changed.
 
@@ -63,44 +69,77 @@ def compress(
         recipe: A TOML file with a structure, a grid, layers to leave out, or ranks. Arguments override it.
         example_inputs: What any other module calibrates on: a tensor, a tuple of arguments or a dict of keywords,
             or a list of such batches.
+        max_gpu_memory: A cap on the device's memory, in bytes or as "8GB". A result that is larger than the cap, or
+            than what is free, comes back on the CPU.
+        scratch_dir: Where to keep files while it works: by default the system's temporary folder.
 
     The sizes, and the divergence from the source, are in `result.config.quantization_config.report`. A module that
     is not a transformers model has them in `result.quantization_config.report`.
     """
-    chosen = Recipe() if recipe is None else Recipe.read(recipe)
-    if keep is not None and chosen.ranks:
-        raise BlrinferError("the recipe's ranks set the size; drop keep")
-    keep = next(share for share in (keep, chosen.keep, Settings.keep) if share is not None)
-    cut = None if (text := chosen.grid if grid is None else grid) is None else Grid.parse(text)
-    structure = (chosen.structure or Settings.structure) if structure is None else structure
-    settings = Settings(keep, structure, cut, os.fspath(calibration), samples, seq_len, seed, recipe=chosen)
-    where = pick_device(device)
-    if not isinstance(model, str | os.PathLike | nn.Module):
-        raise BlrinferError(f"compress takes a hub id, a folder or a module, and was given a {type(model).__name__}")
-    if not isinstance(model, nn.Module) and module_config(model) is None:
-        check_dense(load_config(model))
-    dense = model if isinstance(model, nn.Module) else load(model, device_map=where)
-    check_source(dense, chosen)
-    family = family_of(dense)
-    if tokenizer is None and family in _PREPROCESSORS and dense.name_or_path:
-        # A model object may have come without one, and only some calibrations need it.
-        with suppress(*([BlrinferError] if dense is model else [])):
-            tokenizer = _PREPROCESSORS[family](dense.name_or_path)
-    if family == "language" and example_inputs is None:
-        result = convert(dense, tokenizer, settings, where, progress)
+    windows = {"calibration": os.fspath(calibration), "samples": samples, "seq_len": seq_len, "seed": seed}
+    settings = Settings.asked(keep, structure, grid, recipe, **windows)
+    room = room_on(pick_device(device), parse_size(max_gpu_memory, "max_gpu_memory"))
+    if isinstance(model, nn.Module):
+        check_structure(model, settings.recipe)
+        check_in_memory(model)
+        structured = model if family_of(model) == "language" else None
+    elif isinstance(model, str | os.PathLike):
+        structured = stored_language_model(model, settings)
     else:
-        inputs = _examples(dense, example_inputs, tokenizer, settings, where, progress)
-        result = convert_module(dense, inputs, settings, where, progress)
-    if tokenizer is not None and isinstance(result, PreTrainedModel):
-        save_with(result, tokenizer)
-    return result
+        raise BlrinferError(f"compress takes a hub id, a folder or a module, and was given a {type(model).__name__}")
+    if structured is not None and example_inputs is None:
+        return compress_language(model, structured, tokenizer, settings, room, scratch_dir, progress)
+    with held_to(room):
+        dense = model if isinstance(model, nn.Module) else load(model, device_map=room.device)
+        return compress_other(dense, tokenizer, example_inputs, settings, room.device, progress)
 
 
 _PREPROCESSORS: dict[Family, Callable[[Any], Any]] = {"language": load_tokenizer, "image": load_image_processor}
 
 
+def _preprocessor(model: Any) -> Any:
+    """The one stored with a model object. It may have come without, and only some calibrations need one."""
+    with suppress(BlrinferError):
+        if (family := family_of(model)) in _PREPROCESSORS and model.name_or_path:
+            return _PREPROCESSORS[family](model.name_or_path)
+    return None
+
+
+def compress_language(
+    model: Any, structured: Any, tokenizer: Any, settings: Settings, room: Room, scratch_dir: Any, progress: bool
+) -> Any:
+    """`structured` is the model itself, or the skeleton of a stored one."""
+    require_memory(plan := plan_conversion(structured, settings, room))
+    if tokenizer is None:
+        tokenizer = _preprocessor(model) if model is structured else load_tokenizer(model)
+    with temporary(scratch_dir) as scratch, ExitStack() as stack:
+        scratch.require(plan.scratch_bytes)
+        dense = Streamed.of(model) if model is structured else stack.enter_context(opened(model, scratch.folder))
+        streamed = convert(dense, tokenizer, settings, plan, scratch, progress)
+        fits = tensor_bytes(streamed.outline) + LIBRARY_BYTES <= room.bytes
+        with torch.inference_mode(False):
+            result = streamed.whole(model.device if model is structured else room.device if fits else HOST)
+    if tokenizer is not None:
+        save_with(result, tokenizer)
+    return result
+
+
+def compress_other(
+    model: nn.Module, processor: Any, inputs: Any, settings: Settings, device: torch.device, progress: bool
+) -> Any:
+    """A model that calibrates on anything but text, and that runs whole."""
+    check_structure(model, settings.recipe)
+    check_finite(model.named_parameters())
+    processor = _preprocessor(model) if processor is None else processor
+    batches = _examples(model, inputs, processor, settings, device, progress)
+    result = convert_module(model, batches, settings, device, progress)
+    if processor is not None and isinstance(result, PreTrainedModel):
+        save_with(result, processor)
+    return result
+
+
 def _examples(
-    model: nn.Module, inputs: Any, processor: Any, settings: Settings, device: torch.device, progress: bool
+    model: Any, inputs: Any, processor: Any, settings: Settings, device: torch.device, progress: bool
 ) -> Examples:
     family, calibration = family_of(model), settings.calibration
     if settings.seq_len is not None:
@@ -113,6 +152,8 @@ def _examples(
         return Examples([], [])
     if family == "image":
         if processor is None:
+            if model.name_or_path:
+                load_image_processor(model.name_or_path)  # which names the cause
             raise BlrinferError("reading images needs the model's image processor; pass it as tokenizer=")
         return examples.from_images(processor, settings, device)
     if family == "diffusion" and calibration == "self":

@@ -1,14 +1,15 @@
 """Correcting for drift: a layer gets inputs that compression has already changed, and can undo part of that."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from blrinfer.converters.blocks import Runner, Stop, watching
+from blrinfer.converters.blocks import Runner, watching
 from blrinfer.converters.statistics import accumulate, moment
 from blrinfer.converters.whitening import cholesky, damped
+from blrinfer.models.blockwise import Stop
 
 
 class Streams(NamedTuple):
@@ -43,7 +44,7 @@ def drift_moments(
     streams: Streams,
     names: Sequence[str],
     residual: bool,
-) -> tuple[Tensor, Mapping[str, Tensor]]:
+) -> tuple[Tensor, dict[str, Tensor]]:
     """H of the inputs that the layers really get, and each layer's mean of (output error) x (input), [out, in].
 
     `blocks` are the dense block and the one being compressed. A `residual` layer writes straight into the
@@ -58,8 +59,8 @@ def drift_moments(
         accumulate(sums, "", moment(x, x, runner.scratch_dtype))
         for name in names:
             accumulate(sums, name, moment(wanted[name] - outputs[name], x, runner.scratch_dtype))
-    means = {name: total / streams.input.shape[:2].numel() for name, total in sums.items()}
-    return means.pop(""), means
+    runner.average(sums.values(), streams.input)
+    return sums.pop(""), sums
 
 
 def corrected(weight: Tensor, inputs: Tensor, error: Tensor, damping: float) -> Tensor:

@@ -15,7 +15,9 @@ from blrinfer.converters.structures import start_fit
 from blrinfer.converters.survey import BlockSurvey
 from blrinfer.converters.tiles import LayerFit
 from blrinfer.converters.whitening import Root, damped
-from blrinfer.models.walk import NEURON_ORDER, bias_of, set_dense, weight_of
+from blrinfer.errors import BlrinferError
+from blrinfer.models.memory import HOST
+from blrinfer.models.walk import NEURON_ORDER, bias_of, hollow, set_dense, weight_of
 
 
 @dataclass
@@ -40,52 +42,74 @@ class Fitter:
             fits |= self.spender.fit(index, {name: fit}, sweeps=1)
         return self._store(index, block, fits)
 
-    def calibrated(
-        self, index: int, survey: BlockSurvey, dense_input: Tensor, hidden: Tensor, gradient: Tensor
-    ) -> tuple[dict[str, nn.Module], Tensor]:
-        """The block's new layers, and the dense block's output.
+    def calibrated(self, index: int, survey: BlockSurvey, streams: Streams, gradient: Tensor) -> dict[str, nn.Module]:
+        """The block's new layers. `gradient` is the loss's at its output."""
+        runner, method = self.runner, self.settings.method
+        block, fits, loss = self._fit_layers(index, survey, streams, gradient)
+        for name in fits:
+            hollow(block.get_submodule(name).weight)  # type: ignore[arg-type]
+        if fits and epochs_for(method, runner.windows_in(gradient) * gradient.shape[1], runner.hidden_size):
+            self._require_agreement(fits)
+            loss += survey.narrowing_loss
+            refine(runner, index, block, fits, loss, streams, self._metric(gradient), self.settings)
+        layers = self._store(index, block, fits)
+        for reordering in survey.reorderings:
+            layers[reordering.consumer].register_buffer(NEURON_ORDER, reordering.order.int())
+        return layers
 
-        `hidden` is what the compressed blocks before it give, and `gradient` the loss's at its output.
-        """
+    def _fit_layers(
+        self, index: int, survey: BlockSurvey, streams: Streams, gradient: Tensor
+    ) -> tuple[nn.Module, dict[str, LayerFit], float]:
+        """The block with the fitted weights, the fits, which rest on the host, and the sum of their losses."""
         runner, method, wiring = self.runner, self.settings.method, survey.wiring
         dense = runner.block(index)
-        statistics, dense_output, _ = backward_pass(
-            runner, index, dense, wiring, dense_input, gradient, with_inputs=not method.correct_drift
-        )
-        streams, reordered = Streams(dense_input, dense_output, hidden), runner.copy(dense)
+        statistics = backward_pass(
+            runner, index, dense, wiring, streams.dense_input, gradient, with_inputs=not method.correct_drift
+        )[0]
+        reordered = runner.copy(dense)
         for reordering in survey.reorderings:
             reordering.apply(reordered)
             reordering.apply_to(statistics)
         block, producers = runner.copy(reordered), [reordering.producers for reordering in survey.reorderings]
 
-        fits: dict[str, LayerFit] = {}
-        for names in wiring.groups:
+        def started(names: list[str]) -> dict[str, LayerFit]:
             targets = {name: weight_of(reordered.get_submodule(name)) for name in names}
             if method.correct_drift:
                 # An MLP's last layer aims at the output of all neurons, those that are left out too.
                 blocks = (reordered if names in producers else dense, block)
                 inputs, errors = drift_moments(runner, index, blocks, streams, names, names == [wiring.residual])
-                targets = {n: corrected(w, inputs, errors[n], method.input_damping) for n, w in targets.items()}
+                targets = {n: corrected(w, inputs, errors.pop(n), method.input_damping) for n, w in targets.items()}
             else:
                 inputs = statistics.inputs[names[0]]
-            group = {
+            return {
                 name: start_fit(self.settings, runner.hidden_size, target, statistics.gradients.pop(name), inputs)
                 for name, target in targets.items()
             }
-            fits |= self.spender.fit(index, group, method.sweeps)
-            for name in names:
+
+        fits, loss = {}, 0.0
+        for names in wiring.groups:
+            for name, fit in self.spender.fit(index, started(names), method.sweeps).items():
                 layer = block.get_submodule(name)
-                set_dense(layer, fits[name].weight, bias_of(layer))
+                set_dense(layer, fit.weight, bias_of(layer))
+                loss += fit.settle()
+                fit.move(HOST)
+                fits[name] = fit
+        return block, fits, loss
 
-        if fits and epochs_for(method, hidden):
-            metric = moment(gradient, gradient, runner.scratch_dtype) / gradient.shape[:2].numel()
-            if not method.two_sided:
-                metric = torch.eye(len(metric), device=runner.device)
-            root = Root.of(damped(metric, method.gradient_damping)).lower
-            loss = survey.narrowing_loss + sum(fit.loss() for fit in fits.values())
-            refine(runner, index, block, fits, loss, streams, root, self.settings)
+    def _metric(self, gradient: Tensor) -> Tensor:
+        """A root of G at the block's output."""
+        runner, method = self.runner, self.settings.method
+        metric = torch.eye(runner.hidden_size, device=runner.device)
+        if method.two_sided:
+            metric.zero_()
+            for (part,) in runner.batches(gradient):
+                metric += moment(part, part, runner.scratch_dtype)
+            runner.average([metric], gradient)
+        return Root.of(damped(metric, method.gradient_damping)).lower
 
-        layers = self._store(index, block, fits)
-        for reordering in survey.reorderings:
-            layers[reordering.consumer].register_buffer(NEURON_ORDER, reordering.order.int())
-        return layers, dense_output
+    def _require_agreement(self, fits: dict[str, LayerFit]) -> None:
+        """Each process has made the same fit from the same sums. If not, their gradients could not be added."""
+        if self.runner.team.size > 1:
+            sums = [tile.left.sum().item() for fit in fits.values() for tile in fit.tiles if tile is not None]
+            if any(theirs != sums for theirs in self.runner.team.gather(sums)):
+                raise BlrinferError("the processes' fits differ; give them all one kind of device, and one torch")

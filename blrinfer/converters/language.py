@@ -1,95 +1,116 @@
 """A language model's converter from end to end: calibrate, survey, allocate, fit, and measure what was lost."""
 
 import hashlib
-import tempfile
 import warnings
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from blrinfer.converters.blocks import Runner
-from blrinfer.converters.budget import Budget, budget_for
+from blrinfer.converters.budget import budget_for
 from blrinfer.converters.calibration import Windows, gather
+from blrinfer.converters.drift import Streams
 from blrinfer.converters.fit import Fitter
+from blrinfer.converters.fitted import Fitted
+from blrinfer.converters.planning import Plan
 from blrinfer.converters.report import described
+from blrinfer.converters.scratch import Scratch
 from blrinfer.converters.settings import Settings
+from blrinfer.converters.source import check_finite
 from blrinfer.converters.spending import Spender
-from blrinfer.converters.survey import BlockSurvey, Scratch, survey, survey_weights
-from blrinfer.eval.quality import evaluate
-from blrinfer.models.walk import copy_module, dense_layers, find_blocks, replace_layer, unshare, weight_of, working_copy
-from blrinfer.progress import track
+from blrinfer.converters.survey import BlockSurvey, survey, survey_weights
+from blrinfer.errors import BlrinferError
+from blrinfer.eval.capped import evaluate_within
+from blrinfer.models.memory import held_to
+from blrinfer.models.streaming import Streamed
+from blrinfer.models.walk import dense_layers, weight_of
+from blrinfer.progress import say, track
+from blrinfer.team import ALONE, Team
 
 
-def _allocate(runner: Runner, surveys: list[BlockSurvey], settings: Settings) -> tuple[list[BlockSurvey], Budget]:
+def _allocate(runner: Runner, surveys: list[BlockSurvey], settings: Settings) -> tuple[list[BlockSurvey], Fitter]:
     sizes = [{n: weight_of(layer).numel() for n, layer in dense_layers(block).items()} for block in runner.blocks]
     fitted = sum(block[name] for block, found in zip(sizes, surveys, strict=True) for name in found.options)
-    return budget_for(surveys, sum(sum(block.values()) for block in sizes), fitted, settings)
+    surveys, budget = budget_for(surveys, sum(sum(block.values()) for block in sizes), fitted, settings)
+    return surveys, Fitter(runner, Spender(settings, budget, runner.source.dtype))
 
 
-def _fitted_blocks(
-    runner: Runner, windows: Windows, settings: Settings, dtype: torch.dtype, progress: bool
-) -> Iterator[tuple[BlockSurvey, dict[str, nn.Module]]]:
-    """Each block's survey and new layers, first block to last."""
-    if settings.calibration == "none":
-        surveys, budget = _allocate(runner, survey_weights(runner, windows.held_out, settings, progress), settings)
-        fitter = Fitter(runner, Spender(settings, budget, dtype))
+def _fit_without_data(runner: Runner, tokens: Tensor, settings: Settings, result: Fitted, progress: bool) -> None:
+    surveys, fitter = _allocate(runner, survey_weights(runner, tokens, settings, progress), settings)
+    budget = fitter.spender.budget
+    with runner.without_ends():
         for index, found in enumerate(track(surveys, "Fit", progress)):
-            yield found, fitter.without_data(index, found)
-        return
-    with tempfile.TemporaryDirectory(prefix="blrinfer-") as folder:
-        scratch = Scratch(Path(folder), runner)
-        surveys, budget = _allocate(runner, survey(runner, windows.calibration, settings, scratch, progress), settings)
-        fitter = Fitter(runner, Spender(settings, budget, dtype))
-        dense = hidden = runner.embed(windows.calibration)
+            if not result.has(index):
+                result.write(index, fitter.without_data(index, found), [], budget.spare)
+            budget.go_past(index, result.take(index))
+
+
+def _fit(runner: Runner, tokens: Tensor, settings: Settings, scratch: Scratch, result: Fitted, progress: bool) -> None:
+    """The streams are never saved. A run that goes on gets them again from the blocks that are finished."""
+    surveys, fitter = _allocate(runner, survey(runner, tokens, settings, scratch, progress), settings)
+    budget = fitter.spender.budget
+    dense = hidden = runner.embed(tokens)
+    with runner.without_ends():
         for index, found in enumerate(track(surveys, "Fit", progress)):
-            layers, dense = fitter.calibrated(index, found, dense, hidden, scratch[index])
+            streams = Streams(dense, dense := runner.run_all(index, runner.block(index), dense), hidden)
+            if not result.has(index):
+                layers = fitter.calibrated(index, found, streams, scratch.stream(f"gradient-{index}", runner.home))
+                result.write(index, layers, found.reorderings, budget.spare)
+                del layers
+            del streams
+            scratch.drop_stream(f"gradient-{index}")
+            budget.go_past(index, result.take(index))
             # The next block sees what the stored factors give, rounding included.
-            block = runner.block(index)
-            for name, layer in layers.items():
-                block.set_submodule(name, copy_module(layer, runner.device, torch.float32))
-            hidden = runner.run_all(index, block, hidden)
-            yield found, layers
+            hidden = runner.run_all(index, runner.block(index, result.model), hidden)
 
 
-def _digest(tokens: Tensor) -> str:
-    return hashlib.sha256(tokens.long().contiguous().numpy().tobytes()).hexdigest()
+def _windows(
+    model: Streamed, tokenizer: Any, settings: Settings, plan: Plan, scratch: Scratch, team: Team, progress: bool
+) -> Windows:
+    if scratch.done("windows"):
+        say(f"Going on from what is finished in {scratch.folder}", progress)
+    else:
+        check_finite((name, model.value(name, tensor, None)) for name, tensor in model.outline.named_parameters())
+        windows = gather(model, tokenizer, settings, plan, team, progress)
+        if 0 < len(windows.calibration) < team.size:
+            raise BlrinferError(f"{team.size} processes need a window each, and the text is too short for that")
+        scratch.finish("windows", {name: part.clone() for name, part in windows._asdict().items()})
+    return Windows(*(scratch.tensor("windows", name).clone() for name in Windows._fields))
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
 def convert(
-    model: Any, tokenizer: Any, settings: Settings, device: torch.device, progress: bool, windows: Windows | None = None
-) -> Any:
-    """The compressed model, on the source's device. `windows` replaces the calibration that `settings` names."""
+    model: Streamed,
+    tokenizer: Any,
+    settings: Settings,
+    plan: Plan,
+    scratch: Scratch,
+    progress: bool,
+    team: Team = ALONE,
+) -> Streamed:
+    """The compressed model, which reads its blocks from `scratch`. Steps that are finished there are not repeated."""
     if settings.calibration == "none":
         warnings.warn(
             "without calibration the tiles are plain SVDs, and a language model comes out unusable: its "
             "perplexity runs to thousands or millions. The default calibration needs no data set either",
             stacklevel=2,
         )
-    dense = working_copy(model, device)
-    windows = windows or gather(dense, tokenizer, settings, progress)
-    runner = Runner(dense, windows.held_out.shape[1])
-    settings = settings.for_tokens(windows.calibration.numel(), runner.hidden_size)
-
-    result = copy_module(model, model.device)
-    blocks, reordered = find_blocks(result)[1], {}
-    if settings.keep < 1:
-        for index, (found, layers) in enumerate(_fitted_blocks(runner, windows, settings, model.dtype, progress)):
-            for name, layer in layers.items():
-                replace_layer(blocks[index], name, layer.to(model.device).requires_grad_())
-            for mlp in found.reorderings:
-                consumer, *producers = (f"{runner.prefix}.{index}.{name}" for name in (mlp.consumer, *mlp.producers))
-                reordered[consumer] = {"producers": producers, "neurons": len(mlp.order)}
-    unshare(result, model)
-
-    more = {
-        "calibration_windows": list(windows.calibration.shape),
-        "calibration_sha256": _digest(windows.calibration),
-        "held_out": evaluate(working_copy(result, device), windows.held_out, dense),
-    }
-    result.config.quantization_config = described(result, model, settings, reordered, more)
-    return result.eval()
+    with held_to(plan.room):
+        windows, result = _windows(model, tokenizer, settings, plan, scratch, team, progress), Fitted(model, scratch)
+        runner = Runner(model, plan.room.device, plan.length, plan.home, team)
+        settings = settings.for_tokens(windows.calibration.numel(), runner.hidden_size)
+        if settings.keep < 1 and settings.calibration == "none":
+            _fit_without_data(runner, windows.held_out, settings, result, progress)
+        elif settings.keep < 1:
+            _fit(runner, team.share(windows.calibration), settings, scratch, result, progress)
+        del runner
+        more = {
+            "calibration_windows": list(windows.calibration.shape),
+            "calibration_sha256": hashlib.sha256(windows.calibration.numpy().tobytes()).hexdigest(),
+            "held_out": evaluate_within(plan.room, [result.model, model], windows.held_out, team=team),
+        }
+    records = described(result.model.outline, model.outline, settings, result.reordered, more)
+    result.model.config.quantization_config = records
+    return result.model

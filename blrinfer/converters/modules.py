@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from blrinfer.converters.blocks import Stop, watching
+from blrinfer.converters.blocks import watching
 from blrinfer.converters.budget import budget_for
 from blrinfer.converters.drift import corrected
 from blrinfer.converters.settings import Settings
@@ -24,6 +24,7 @@ from blrinfer.converters.survey import BlockSurvey
 from blrinfer.converters.tiles import LayerFit
 from blrinfer.errors import BlrinferError
 from blrinfer.eval.examples import Example, call, float_outputs
+from blrinfer.models.blockwise import Stop
 from blrinfer.models.devices import bfloat16_pays
 from blrinfer.models.walk import base_of, bias_of, copy_module, counted_layers, set_dense, weight_of
 from blrinfer.progress import track
@@ -172,7 +173,7 @@ class ModuleFitter:
         for names in track(wiring.groups, "Fit", self._progress):
             spender = Spender(self._settings, budget, dtype_of(names[0]))
             fits = spender.fit(0, self._started_after_drift(names), self._settings.method.sweeps)
-            layers |= spender.store(student, fits, "")
+            layers |= spender.store(student, dict(fits), "")
             for name, fit in fits.items():
                 set_dense(layer := student.get_submodule(name), fit.weight, bias_of(layer))
                 statistics.inputs.pop(name, None)

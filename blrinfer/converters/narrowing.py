@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from blrinfer.converters.allocate import Options, cheapest, least_price
-from blrinfer.converters.neurons import Reordering
+from blrinfer.converters.neurons import Reordering, submatrix
 from blrinfer.converters.settings import Method
 from blrinfer.converters.statistics import Statistics
 from blrinfer.converters.tiles import LayerFit
@@ -20,6 +20,7 @@ from blrinfer.converters.whitening import cholesky, damped
 from blrinfer.formats.layout import cut
 from blrinfer.models.summary import VALUES_AN_INDEX
 from blrinfer.models.walk import weight_of
+from blrinfer.team import Team
 
 _STEPS = 8  # widths to choose from; each costs the survey another set of spectra
 
@@ -34,7 +35,9 @@ class Width(NamedTuple):
     options: dict[str, list[Options]]
 
 
-def narrower(block: nn.Module, mlp: Reordering, statistics: Statistics, method: Method, start: StartFit) -> list[Width]:
+def narrower(
+    block: nn.Module, mlp: Reordering, statistics: Statistics, method: Method, start: StartFit, team: Team
+) -> list[Width]:
     """The widths below the whole, for a block and statistics that are already sorted."""
     weight, inputs = weight_of(block.get_submodule(mlp.consumer)), statistics.inputs[mlp.consumer]
     gradients = statistics.gradients[mlp.consumer]
@@ -42,17 +45,18 @@ def narrower(block: nn.Module, mlp: Reordering, statistics: Statistics, method: 
     root = cholesky(damped(inputs, method.input_damping)).float()
     whitened = weight @ root
     losses = (whitened * (damped(gradients, method.gradient_damping) @ whitened)).sum(0)
-    found = []
-    for count in accumulate(cut(mlp.neurons, _STEPS, 8 if mlp.neurons % 64 else 64)[:-1]):
+
+    def width(count: int) -> Width:
         refitted = torch.linalg.solve_triangular(root[:count, :count], whitened[:, :count], upper=False, left=False)
         options = {mlp.consumer: start(refitted, gradients, inputs[:count, :count]).independent_options()}
         for name in mlp.producers:
             whole = weight_of(block.get_submodule(name))
             rows = mlp._replace(order=torch.arange(count, device=whole.device)).rows(len(whole))
-            fit = start(whole[rows], statistics.gradients[name][rows][:, rows], statistics.inputs[name])
-            options[name] = fit.independent_options()
-        found.append(Width(count, losses[count:].sum().item(), options))
-    return found
+            moments = submatrix(statistics.gradients[name], rows), statistics.inputs[name]
+            options[name] = start(whole[rows], *moments).independent_options()
+        return Width(count, losses[count:].sum().item(), options)
+
+    return team.map(width, list(accumulate(cut(mlp.neurons, _STEPS, 8 if mlp.neurons % 64 else 64)[:-1])))
 
 
 def choose_widths(mlps: Sequence[Sequence[Width]], others: Sequence[Options], budget: float) -> list[Width]:

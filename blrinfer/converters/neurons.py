@@ -10,6 +10,11 @@ from blrinfer.converters.statistics import Statistics, Wiring
 from blrinfer.models.walk import bias_of, set_dense, weight_of
 
 
+def submatrix(moment: Tensor, channels: Tensor) -> Tensor:
+    channels = channels.to(moment.device)
+    return moment[channels[:, None], channels]
+
+
 class Reordering(NamedTuple):
     """`order[new] = old`, for the outputs of the producers and the inputs of the consumer. It may leave some out."""
 
@@ -35,9 +40,9 @@ class Reordering(NamedTuple):
     def apply_to(self, statistics: Statistics) -> None:
         for name in self.producers:
             rows = self.rows(len(statistics.gradients[name]))
-            statistics.gradients[name] = statistics.gradients[name][rows][:, rows]
+            statistics.gradients[name] = submatrix(statistics.gradients[name], rows)
         if statistics.inputs:
-            statistics.inputs[self.consumer] = statistics.inputs[self.consumer][self.order][:, self.order]
+            statistics.inputs[self.consumer] = submatrix(statistics.inputs[self.consumer], self.order)
 
 
 def _candidates(block: nn.Module, wiring: Wiring, statistics: Statistics) -> list[Reordering]:
@@ -50,16 +55,17 @@ def _candidates(block: nn.Module, wiring: Wiring, statistics: Statistics) -> lis
         if not others and neurons > height and heights <= {neurons, 2 * neurons}:
             reach = (weight * (statistics.gradients[consumer] @ weight)).sum(0)
             importance = statistics.inputs[consumer].diagonal() * reach
-            found.append(Reordering(producers, consumer, importance.argsort(descending=True, stable=True), neurons))
+            order = importance.argsort(descending=True, stable=True).cpu()
+            found.append(Reordering(producers, consumer, order, neurons))
     return found
 
 
 def _same_output(runner: Runner, index: int, blocks: tuple[nn.Module, nn.Module], hidden: Tensor) -> bool:
     """Measured against what a block adds to its input, which can be a small part of its output."""
-    hidden = hidden[:1].float()
+    hidden = hidden[:1].to(runner.device).float()
     before, after = (runner.run(index, block, hidden) for block in blocks)
     change = (after - before).norm(dim=-1) / (before - hidden).norm(dim=-1)
-    return bool(change.nan_to_num().mean() < (1e-3 if runner.scratch_dtype == torch.float32 else 1e-2))
+    return runner.team.gather(bool(change.nan_to_num().mean() < (1e-2 if runner.half else 1e-3)))[0]
 
 
 def sort_neurons(

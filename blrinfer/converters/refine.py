@@ -5,7 +5,7 @@ drops both assumptions.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,15 +17,30 @@ from blrinfer.converters.settings import Method, Settings
 from blrinfer.converters.tiles import LayerFit
 from blrinfer.converters.trainable import TrainableTiles, optimizer_for, schedule
 from blrinfer.models.walk import as_stored
+from blrinfer.team import Team
 
 _TOKENS_A_STEP = 4096
 _TOKENS_TO_CHECK = 8192
 
 
-def epochs_for(method: Method, hidden: Tensor) -> int:
+def epochs_for(method: Method, tokens: int, hidden_size: int) -> int:
     """One for every 8 tokens a hidden channel. On less text, more descent mostly learns that text by heart."""
-    earned = hidden.shape[:2].numel() // (8 * hidden.shape[2])
+    earned = tokens // (8 * hidden_size)
     return min(method.refine_epochs, earned) if earned >= 2 else 0
+
+
+def _descend(
+    tiles: TrainableTiles, loss: Callable[[Tensor], Tensor], batches: Sequence[Tensor], rate: float, team: Team
+) -> None:
+    optimizer = optimizer_for(tiles, rate)
+    for step, batch in enumerate(batches):
+        optimizer.param_groups[0]["lr"] = rate * schedule(step, len(batches), warm_up=4)
+        with torch.enable_grad():
+            loss(batch).backward()
+        for change in optimizer.param_groups[0]["params"]:
+            change.grad = team.sum(torch.zeros_like(change) if change.grad is None else change.grad)
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def refine(
@@ -44,36 +59,35 @@ def refine(
     layers' own losses, sets the size of a step.
     """
     method, mean_error = settings.method, expected / sum(fit.weight.numel() for fit in fits.values())
-    tiles = TrainableTiles(fits)
+    tiles, team = TrainableTiles(fits, runner.device, runner.scratch_dtype), runner.team
     if mean_error <= 0 or not any(change.numel() for change in tiles.parameters()):
         return
+    windows, length = runner.windows_in(streams.input), streams.input.shape[1]
 
     def changed_block(*args: Any, **kwargs: Any) -> Any:
         weights = {f"{name}.weight": as_stored(block.get_submodule(name), w) for name, w in tiles().items()}
         return torch.func.functional_call(block, weights, args, kwargs)
 
     def loss(batch: Tensor) -> Tensor:
-        error = runner.run(index, changed_block, streams.input[batch]) - streams.dense_output[batch]
+        """This process's part of it."""
+        if not len(own := team.places(batch)):
+            return metric.new_zeros((), requires_grad=True)
+        error = runner.run(index, changed_block, streams.input[own]) - streams.dense_output[own].to(runner.device)
         with runner.precision():
-            return (error @ metric).float().square().sum(-1).mean() / mean_error
+            return (error @ metric).float().square().sum() / (len(batch) * length * mean_error)
 
-    windows, length = streams.input.shape[:2]
-    epochs = epochs_for(method, streams.input)
     generator = torch.Generator().manual_seed(settings.seed + index)
-    orders = [torch.randperm(windows, generator=generator).to(runner.device) for _ in range(epochs)]
+    epochs = epochs_for(method, windows * length, runner.hidden_size)
+    orders = [torch.randperm(windows, generator=generator).to(streams.input.device) for _ in range(epochs)]
     # Few steps are worse than noisy ones, so a small calibration set goes in smaller batches.
     size = max(1, min(_TOKENS_A_STEP // length, runner.batch_size, windows // 16))
     batches = [batch for order in orders for batch in order.split(size)]
     checked = orders[0][: max(1, min(windows // 4, _TOKENS_TO_CHECK // length))].split(runner.batch_size)
 
-    before = sum(loss(batch).item() for batch in checked)
-    rate = method.refine_rate * math.sqrt(mean_error)
-    optimizer = optimizer_for(tiles, rate)
-    for step, batch in enumerate(batches):
-        optimizer.param_groups[0]["lr"] = rate * schedule(step, len(batches), warm_up=4)
-        with torch.enable_grad():
-            loss(batch).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    if sum(loss(batch).item() for batch in checked) < before:
+    def checked_loss() -> float:
+        return team.sum(torch.stack([loss(batch).detach() for batch in checked]).sum()).item()
+
+    before = checked_loss()
+    _descend(tiles, loss, batches, method.refine_rate * math.sqrt(mean_error), team)
+    if checked_loss() < before:
         tiles.write_back()

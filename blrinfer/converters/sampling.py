@@ -8,10 +8,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from blrinfer.errors import BlrinferError
+from blrinfer.eval.quality import ROWS_AT_ONCE
+from blrinfer.models.memory import room_on
 from blrinfer.models.walk import cache_keyword
 from blrinfer.progress import track
+from blrinfer.team import ALONE, Team
 
-_HOST_CACHE_BYTES = 4 * 2**30
+HOST_CACHE_BYTES = 4 * 2**30
 
 
 class _ReservedLayer(DynamicLayer):
@@ -51,14 +54,19 @@ def _first_token(model: Any, tokenizer: Any) -> int:
     raise BlrinferError("the model has no BOS or EOS token to start sampling from; give a calibration text")
 
 
-def _batch_size(model: Any, length: int) -> int:
-    """As many sequences as the cache and the logits have room for: a step reads all weights, whatever its batch."""
-    config, device = model.config.get_text_config(), model.device
+def sequence_bytes(config: Any, itemsize: int, length: int) -> int:
+    """Of one sequence's cache and logits."""
+    config = config.get_text_config()
     heads = config.num_attention_heads
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
     width = 2 * head_size * (getattr(config, "num_key_value_heads", None) or heads)
-    room = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else _HOST_CACHE_BYTES
-    return max(1, room // (length * width * config.num_hidden_layers * model.dtype.itemsize + 16 * config.vocab_size))
+    return (length * width * config.num_hidden_layers + 2 * config.vocab_size + 16 * config.hidden_size) * itemsize
+
+
+def _batch_size(model: Any, length: int) -> int:
+    """As many sequences as there is room for: a step reads all weights, whatever its batch."""
+    room = room_on(model.device).bytes / 2 if model.device.type == "cuda" else HOST_CACHE_BYTES
+    return max(1, int(room // sequence_bytes(model.config, model.dtype.itemsize, length)))
 
 
 def bare_prompts(model: Any, tokenizer: Any, count: int) -> Tensor:
@@ -66,24 +74,34 @@ def bare_prompts(model: Any, tokenizer: Any, count: int) -> Tensor:
     return torch.full((count, 1), _first_token(model, tokenizer))
 
 
+def _drawn(logits: Tensor, draws: Tensor) -> Tensor:
+    totals = logits.softmax(-1, dtype=torch.float32).cumsum(-1)
+    return torch.searchsorted(totals, draws[:, None] * totals[:, -1:])[:, 0].clamp(max=totals.shape[1] - 1)
+
+
 # Not cuDNN's attention, which makes a new plan for each length of the cache and triples the time of a step.
 @sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 @torch.no_grad()
-def sample(model: Any, prompts: Tensor, length: int, seed: int, progress: bool) -> Tensor:
-    """Continue prompts: [count, given] to [count, length] at temperature 1, running on through ends of text."""
+def sample(
+    model: Any, prompts: Tensor, length: int, seed: int, progress: bool, size: int | None = None, team: Team = ALONE
+) -> Tensor:
+    """Continue prompts: [count, given] to [count, length] at temperature 1, running on through ends of text.
+
+    Each process takes its share of them, `size` at a time, and all get the whole result.
+    """
+    # All the randomness is drawn first, so the text depends neither on the batch nor on the team.
+    draws = torch.rand(len(prompts), length, generator=torch.Generator().manual_seed(seed))
+    draws, prompts = team.share(draws).to(model.device), team.share(prompts)
     count, given = prompts.shape
     tokens = torch.nn.functional.pad(prompts, (0, length - given)).to(model.device)
-    # All the randomness is drawn first, so the text does not depend on how much memory is free.
-    draws = torch.rand(count, length, generator=torch.Generator().manual_seed(seed)).to(model.device)
-    size, keyword = _batch_size(model, length), cache_keyword(model)
+    size, keyword = size or _batch_size(model, length), cache_keyword(model)
     steps = [(start, position) for start in range(0, count, size) for position in range(given, length)]
     for start, position in track(steps, "Sampling text", progress):
         if position == given:
             cache, seen = _new_cache(model, length), 0
         rows = slice(start, start + size)
         new, seen = tokens[rows, seen:position], position
-        logits = model(input_ids=new, use_cache=True, logits_to_keep=1, **{keyword: cache}).logits
-        totals = logits[:, -1].softmax(-1, dtype=torch.float32).cumsum(-1)
-        chosen = torch.searchsorted(totals, draws[rows, position, None] * totals[:, -1:])
-        tokens[rows, position] = chosen[:, 0].clamp(max=totals.shape[1] - 1)
-    return tokens.cpu()
+        logits = model(input_ids=new, use_cache=True, logits_to_keep=1, **{keyword: cache}).logits[:, -1]
+        parts = map(_drawn, logits.split(ROWS_AT_ONCE), draws[rows, position].split(ROWS_AT_ONCE))
+        tokens[rows, position] = torch.cat(list(parts))
+    return torch.tensor(team.joined(tokens.tolist()))

@@ -1,6 +1,8 @@
 """What the user asks of the converter, and the fixed choices of its method."""
 
 from dataclasses import dataclass, field, replace
+from os import PathLike
+from typing import Any
 
 from blrinfer.converters.recipe import Recipe
 from blrinfer.errors import BlrinferError
@@ -50,6 +52,24 @@ class Settings:
             raise BlrinferError(f"calibration needs at least 1 sample, and {self.samples} was given")
         if not 0 <= self.seed < 2**63:
             raise BlrinferError(f"the seed must be from 0 to 2**63 - 1, and {self.seed} was given")
+
+    @classmethod
+    def asked(
+        cls,
+        keep: float | None,
+        structure: str | None,
+        grid: str | None,
+        recipe: str | PathLike[str] | None,
+        **more: Any,
+    ) -> "Settings":
+        """What a user has given, over what a recipe gives, over the defaults."""
+        chosen = Recipe() if recipe is None else Recipe.read(recipe)
+        if keep is not None and chosen.ranks:
+            raise BlrinferError("the recipe's ranks set the size; drop keep")
+        keep = next(share for share in (keep, chosen.keep, cls.keep) if share is not None)
+        cut = None if (text := chosen.grid if grid is None else grid) is None else Grid.parse(text)
+        structure = (chosen.structure or cls.structure) if structure is None else structure
+        return cls(keep, structure, cut, recipe=chosen, **more)
 
     def tiling(self, height: int, width: int, hidden_size: int) -> Tiling:
         """By default the longer side is cut into strips no shorter than the hidden size. Finer ones fit worse."""

@@ -1,8 +1,10 @@
 """What is checked of a dense model before any work is done on it."""
 
+from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from blrinfer.converters.recipe import Recipe
 from blrinfer.errors import BlrinferError
@@ -19,15 +21,23 @@ def check_dense(config: Any) -> None:
         raise _refuse("compressed" if method == METHOD else f"quantized with {method}")
 
 
-def check_source(model: nn.Module, recipe: Recipe) -> None:
+def check_structure(model: nn.Module, recipe: Recipe) -> None:
+    """Works on the meta device too."""
     check_dense(getattr(model, "config", None))
     if compressed_layers(model):
         raise _refuse("compressed")
     if not (layers := counted_layers(model)):
         raise BlrinferError(f"the {type(model).__name__} has no linear layers inside it")
     recipe.check(layers)
+
+
+def check_in_memory(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if parameter.is_meta:
             raise BlrinferError(f"{name} is offloaded; load the model without a device_map, or pass its folder")
-        if not parameter.isfinite().all():
+
+
+def check_finite(parameters: Iterable[tuple[str, Tensor]]) -> None:
+    for name, parameter in parameters:
+        if parameter.numel() and not torch.stack(parameter.detach().aminmax()).isfinite().all():
             raise BlrinferError(f"the source's {name} has values that are not finite")

@@ -11,7 +11,7 @@ from blrinfer.converters.settings import Settings
 from blrinfer.converters.structures import structure_of
 from blrinfer.converters.tiles import LayerFit, fit_together, whole_if_better
 from blrinfer.errors import BlrinferError
-from blrinfer.models.walk import bias_of, set_dense
+from blrinfer.models.walk import bias_of, set_dense, weight_of
 
 
 @dataclass
@@ -37,11 +37,12 @@ class Spender:
         return fits
 
     def store(self, block: nn.Module, fits: dict[str, LayerFit], prefix: str) -> dict[str, nn.Module]:
-        """The block's new layers, in the stored type. A layer that gains nothing stays dense."""
+        """The block's new layers, in the stored type. A layer that gains nothing stays dense. It empties `fits`."""
         layers: dict[str, nn.Module] = {}
         structure = structure_of(self.settings)
-        for name, fit in fits.items():
-            dense = block.get_submodule(name)
+        for name in list(fits):
+            dense, fit = block.get_submodule(name), fits.pop(name)
+            fit.move(weight_of(dense).device)
             bias = None if (old := bias_of(dense)) is None else old.to(self.dtype, copy=True)
             matrix = None if fit.is_dense else structure.pack(fit, self.dtype)
             if matrix is None or matrix.layout.values >= fit.weight.numel():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -51,7 +52,7 @@ def trace(runner: Runner, index: int, block: nn.Module, hidden: Tensor) -> Wirin
     """Layers that do not run exactly once on every token are left out, and so stay dense."""
     calls: list[tuple[str, Tensor, Tensor]] = []
     with torch.enable_grad(), watching(dense_layers(block), lambda *call: calls.append(call)):
-        output = runner.run(index, block, hidden[:1].detach().requires_grad_())
+        output = runner.run(index, block, hidden[:1].to(runner.device).detach().float().requires_grad_())
     names = [name for name, _, _ in calls]
     calls = [
         call
@@ -85,17 +86,16 @@ def backward_pass(
     hidden: Tensor,
     gradient: Tensor,
     with_inputs: bool,
-) -> tuple[Statistics, Tensor, Tensor]:
+) -> tuple[Statistics, Tensor]:
     """Run a block forward from `hidden` and backward from `gradient`, the loss's at its output.
 
-    Gives its statistics, its output and the gradient at its input. H is gathered only `with_inputs`.
+    Gives its statistics and the gradient at its input. H is gathered only `with_inputs`.
     """
     layers = {name: block.get_submodule(name) for name in wiring.names}
     statistics, dtype = Statistics(), runner.scratch_dtype
-    outputs, input_gradients = [], []
-    seen: dict[str, tuple[Tensor, Tensor]] = {}
-    for part, part_gradient in runner.batches(hidden, gradient):
-        part = part.detach().float().requires_grad_()
+
+    def one_batch(part: Tensor, part_gradient: Tensor) -> Tensor:
+        part, seen = part.detach().float().requires_grad_(), dict[str, tuple[Tensor, Tensor]]()
         with torch.enable_grad(), watching(layers, lambda name, x, y: seen.update({name: (x.detach(), y)})):
             output = runner.run(index, block, part)
         ends = [part, *(seen[name][1] for name in layers)]
@@ -106,22 +106,23 @@ def backward_pass(
             for name, *_ in wiring.groups:
                 x = seen[name][0].to(dtype)
                 accumulate(statistics.inputs, name, moment(x, x, dtype))
-        outputs.append(output.detach())
-        input_gradients.append(found[0].to(dtype))
-    for total in (*statistics.inputs.values(), *statistics.gradients.values()):
-        total /= hidden.shape[:2].numel()
+        return found[0].to(dtype)
+
+    input_gradient = runner.stream(starmap(one_batch, runner.batches(hidden, gradient)), len(hidden))
+    runner.average((*statistics.inputs.values(), *statistics.gradients.values()), hidden)
     if with_inputs:
         statistics.inputs = {name: statistics.inputs[group[0]] for group in wiring.groups for name in group}
-    return statistics, torch.cat(outputs), torch.cat(input_gradients)
+    return statistics, input_gradient
 
 
 def loss_gradient(runner: Runner, tokens: Tensor, hidden: Tensor) -> Tensor:
     """The gradient of the summed next-token loss at the last block's output."""
-    gradients = []
-    for window, part in zip(tokens.split(1), hidden.split(1), strict=True):
-        part = part.detach().requires_grad_()
+
+    def one_window(window: Tensor, part: Tensor) -> Tensor:
+        part = part.to(runner.device).detach().requires_grad_()
         with torch.enable_grad():
             logits = runner.logits(window, part)[0, :-1].float()
             loss = nn.functional.cross_entropy(logits, window[0, 1:].to(runner.device), reduction="sum")
-        gradients.append(torch.autograd.grad(loss, part)[0].to(runner.scratch_dtype))
-    return torch.cat(gradients)
+        return torch.autograd.grad(loss, part)[0].to(runner.scratch_dtype)
+
+    return runner.stream(map(one_window, tokens.split(1), hidden.split(1)), len(tokens))

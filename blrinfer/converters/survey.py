@@ -2,16 +2,14 @@
 
 from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from blrinfer.converters.allocate import Options
 from blrinfer.converters.blocks import Runner
 from blrinfer.converters.narrowing import Width, narrower
 from blrinfer.converters.neurons import Reordering, can_narrow, sort_neurons
+from blrinfer.converters.scratch import Scratch
 from blrinfer.converters.settings import Settings
 from blrinfer.converters.statistics import Wiring, backward_pass, loss_gradient, trace
 from blrinfer.converters.structures import start_fit
@@ -19,23 +17,6 @@ from blrinfer.converters.tiles import LayerFit
 from blrinfer.errors import BlrinferError
 from blrinfer.models.walk import weight_of
 from blrinfer.progress import track
-
-
-class Scratch:
-    """One tensor a block, on disk: its input after the forward pass, then the gradient at its output."""
-
-    def __init__(self, folder: Path, runner: Runner) -> None:
-        self._folder, self._runner = folder, runner
-
-    def __setitem__(self, index: int, tensor: Tensor) -> None:
-        try:
-            save_file({"tensor": tensor.to(self._runner.scratch_dtype)}, self._folder / str(index))
-        except (OSError, SafetensorError) as error:
-            raise BlrinferError(f"cannot write to {self._folder} ({error}); set TMPDIR to a disk with room") from None
-
-    def __getitem__(self, index: int) -> Tensor:
-        # A copy, because the file is mapped and will be written again.
-        return load_file(self._folder / str(index))["tensor"].to(self._runner.device, copy=True)
 
 
 @dataclass
@@ -74,34 +55,55 @@ def _sorts_neurons(settings: Settings, block: nn.Module, wiring: Wiring, hidden_
     return settings.narrows or any(len(t.heights) * len(t.widths) > 1 for t in tilings)
 
 
+def _survey_block(runner: Runner, index: int, settings: Settings, scratch: Scratch) -> BlockSurvey:
+    block, hidden = runner.block(index), scratch.stream(f"input-{index}", runner.home)
+    wiring, gradient = _wiring(runner, index, block, hidden, settings), scratch.stream(f"gradient-{index}", runner.home)
+    statistics, gradient = backward_pass(runner, index, block, wiring, hidden, gradient, with_inputs=True)
+    if index:
+        scratch.put_stream(f"gradient-{index - 1}", gradient)
+    sorts = _sorts_neurons(settings, block, wiring, runner.hidden_size)
+    reorderings = sort_neurons(runner, index, block, wiring, statistics, hidden) if sorts else []
+    start = partial(start_fit, settings, runner.hidden_size)
+
+    def layer(name: str) -> BlockSurvey:
+        fit = start(weight_of(block.get_submodule(name)), statistics.gradients[name], statistics.inputs[name])
+        part = BlockSurvey(wiring, [], {})
+        part.add(name, fit, settings.recipe.rank_of(f"{runner.prefix}.{index}.{name}"))
+        return part
+
+    found = BlockSurvey(wiring, reorderings, {})
+    for part in runner.team.map(layer, wiring.names):
+        found.options |= part.options
+        found.sizes |= part.sizes
+    for mlp in reorderings:
+        if settings.narrows and can_narrow(runner, index, block, mlp, hidden):
+            whole = Width(mlp.neurons, 0.0, {name: found.options[name] for name in (*mlp.producers, mlp.consumer)})
+            found.widths[mlp.consumer] = [whole, *narrower(block, mlp, statistics, settings.method, start, runner.team)]
+    return found
+
+
+def _forward(runner: Runner, tokens: Tensor, scratch: Scratch, progress: bool) -> None:
+    hidden = runner.embed(tokens)
+    for index in track(range(len(runner.blocks)), "Survey, forward", progress):
+        scratch.put_stream(f"input-{index}", hidden.to(runner.scratch_dtype))
+        hidden = runner.run_all(index, runner.block(index), hidden)
+        if not all(window.isfinite().all() for window in hidden.split(runner.batch_size)):
+            raise BlrinferError(f"the dense model's block {index} gives values that are not finite")
+    scratch.put_stream(f"gradient-{len(runner.blocks) - 1}", loss_gradient(runner, tokens, hidden))
+    scratch.finish("forward")
+
+
 def survey(runner: Runner, tokens: Tensor, settings: Settings, scratch: Scratch, progress: bool) -> list[BlockSurvey]:
     """Leaves the gradient at each block's output in `scratch`, from which the last pass gets G again."""
+    if not scratch.done("forward"):
+        _forward(runner, tokens, scratch, progress)
     indices = range(len(runner.blocks))
-    hidden = runner.embed(tokens)
-    for index in track(indices, "Survey, forward", progress):
-        scratch[index] = hidden
-        hidden = runner.run_all(index, runner.block(index), hidden)
-        if not hidden.isfinite().all():
-            raise BlrinferError(f"the dense model's block {index} gives values that are not finite")
-
-    gradient, found = loss_gradient(runner, tokens, hidden), []
-    for index in track(indices[::-1], "Survey, backward", progress):
-        block, hidden = runner.block(index), scratch[index]
-        scratch[index] = gradient
-        wiring = _wiring(runner, index, block, hidden[:1].float(), settings)
-        statistics, _, gradient = backward_pass(runner, index, block, wiring, hidden, gradient, with_inputs=True)
-        sorts = _sorts_neurons(settings, block, wiring, runner.hidden_size)
-        reorderings = sort_neurons(runner, index, block, wiring, statistics, hidden) if sorts else []
-        start = partial(start_fit, settings, runner.hidden_size)
-        found.append(own := BlockSurvey(wiring, reorderings, {}))
-        for name in wiring.names:
-            fit = start(weight_of(block.get_submodule(name)), statistics.gradients[name], statistics.inputs[name])
-            own.add(name, fit, settings.recipe.rank_of(f"{runner.prefix}.{index}.{name}"))
-        for mlp in reorderings:
-            if settings.narrows and can_narrow(runner, index, block, mlp, hidden):
-                whole = Width(mlp.neurons, 0.0, {name: own.options[name] for name in (*mlp.producers, mlp.consumer)})
-                own.widths[mlp.consumer] = [whole, *narrower(block, mlp, statistics, settings.method, start)]
-    return found[::-1]
+    left = [index for index in reversed(indices) if not scratch.done(f"survey-{index}")]
+    with runner.without_ends():
+        for index in track(left, "Survey, backward", progress):
+            scratch.finish_with(f"survey-{index}", _survey_block(runner, index, settings, scratch))
+            scratch.drop_stream(f"input-{index}")
+    return [scratch.value(f"survey-{index}", (BlockSurvey, Wiring, Reordering, Options, Width)) for index in indices]
 
 
 def survey_weights(runner: Runner, tokens: Tensor, settings: Settings, progress: bool) -> list[BlockSurvey]:

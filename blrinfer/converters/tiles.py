@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -29,6 +30,15 @@ class Tiled:
     @property
     def column_roots(self) -> list[Root]:
         return [frame.right for frame in self.frames[: len(self.tiling.widths)]]
+
+    def move(self, device: torch.device) -> None:
+        """BLAST's roots are small, and stay where they are."""
+        if self.blast is None:
+            rows, columns = ([root.to(device) for root in roots] for roots in (self.row_roots, self.column_roots))
+            pairs = zip(self.frames, product(rows, columns), strict=True)
+            self.frames = [frame._replace(left=left, right=right) for frame, (left, right) in pairs]
+            self.tiles = [None if tile is None else tile.to(device) for tile in self.tiles]
+            self.weight = self.weight.to(device)
 
 
 class LayerFit(Tiled):
@@ -84,6 +94,12 @@ class LayerFit(Tiled):
     def loss(self) -> float:
         error = self.target - self.weight
         return ((self.gradients @ error) * (error @ self.inputs)).sum().item()
+
+    def settle(self) -> float:
+        """End the sweeps, and let go of what only they need. Gives the loss."""
+        loss = self.loss()
+        del self.target, self.gradients, self.inputs
+        return loss
 
     @property
     def is_dense(self) -> bool:

@@ -1,19 +1,26 @@
 """Tiles that gradient descent can move, in whitened coordinates, where one step size suits all of them."""
 
+import operator
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
 
 from blrinfer.converters.tiles import Tiled
 from blrinfer.converters.trainable_blast import BlastBatch
 from blrinfer.converters.whitening import Frame, truncate
 from blrinfer.formats.grid import Tiling
 
+_MOST_TO_KEEP = 2**23  # weights in a layer
+
 
 class _Member(NamedTuple):
+    """A tile of a layer that may rest on another device than the one that trains it."""
+
     layer: Tiled
     number: int
 
@@ -29,12 +36,12 @@ class _Member(NamedTuple):
 class _DenseBatch(nn.Module):
     """Dense tiles of one shape. A tile at a time, the host could not keep a GPU busy."""
 
-    def __init__(self, members: list[_Member]) -> None:
+    def __init__(self, members: list[_Member], device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
         self.members = members
-        self.start = torch.stack([member.weight for member in members])
-        self.left = torch.stack([member.frame.left.inverse for member in members])
-        self.right = torch.stack([member.frame.right.inverse for member in members])
+        self.start = torch.stack([member.weight.to(device) for member in members])
+        self.left = torch.stack([member.frame.left.inverse.to(device).to(dtype) for member in members])
+        self.right = torch.stack([member.frame.right.inverse.to(device).to(dtype) for member in members])
         self._add_parameters()
 
     def _add_parameters(self) -> None:
@@ -61,8 +68,9 @@ class _FactoredBatch(_DenseBatch):
         for member in self.members:
             tile = member.layer.tiles[member.number]
             assert tile is not None
+            tile, frame = tile.to(self.start.device), member.frame.to(self.start.device)
             roots.append(root := tile.values.sqrt()[:, None])
-            factors.append(member.frame.unwhiten_factors(root * tile.left, root * tile.right))
+            factors.append(frame.unwhiten_factors(root * tile.left, root * tile.right))
         root = pad_sequence(roots, batch_first=True)
         # These are saved with the changes, which mean nothing in another basis of singular vectors.
         self.register_buffer("outer", pad_sequence([pair.outer for pair in factors], batch_first=True))
@@ -80,9 +88,12 @@ class _FactoredBatch(_DenseBatch):
 class TrainableTiles(nn.Module):
     """Layers' tiles plus changes that start at zero and keep every rank. Calling it gives their weights."""
 
-    def __init__(self, layers: Mapping[str, Tiled]) -> None:
+    def __init__(self, layers: Mapping[str, Tiled], device: torch.device, dtype: torch.dtype = torch.float32) -> None:
+        """`dtype` is that of the autocast under which it will be called."""
         super().__init__()
         self.layers = dict(layers)
+        # Keeping the products for the backward pass would double the memory of large tiles.
+        self._recompute = max(layer.weight.numel() for layer in layers.values()) > _MOST_TO_KEEP
         groups: dict[tuple[bool, torch.Size], list[_Member]] = {}
         blasts: dict[Tiling, list[Tiled]] = {}
         for layer in layers.values():
@@ -93,14 +104,15 @@ class TrainableTiles(nn.Module):
                 member = _Member(layer, number)
                 groups.setdefault((tile is None, member.weight.shape), []).append(member)
         self._members = [member for members in groups.values() for member in members]
-        self.batches = nn.ModuleList(
-            (_DenseBatch if dense else _FactoredBatch)(members) for (dense, _), members in groups.items()
+        self.batches: Any = nn.ModuleList(
+            (_DenseBatch if dense else _FactoredBatch)(members, device, dtype) for (dense, _), members in groups.items()
         )
         self.blasts: Any = nn.ModuleList(map(BlastBatch, blasts.values()))
 
     def forward(self) -> dict[str, Tensor]:
         """Each layer's weight, [out, in]."""
-        tiles = (tile for batch in self.batches for tile in batch())
+        call = partial(checkpoint, use_reentrant=False) if self._recompute else operator.call
+        tiles = (tile for batch in self.batches for tile in call(batch))
         placed = dict(zip(self._members, tiles, strict=True))
         whole = {layer: w for batch in self.blasts for layer, w in zip(batch.layers, batch(), strict=True)}
         weights = {name: whole[layer] for name, layer in self.layers.items() if layer in whole}
@@ -113,14 +125,18 @@ class TrainableTiles(nn.Module):
 
     @torch.no_grad()
     def write_back(self) -> None:
-        """Put the changed tiles into the layers that they came from."""
+        """Put the changed tiles into the layers that they came from. That ends the training."""
         for blasts in self.blasts:
             blasts.write_back()
-        tiles = (tile for batch in self.batches for tile in batch())
-        for member, weight in zip(self._members, tiles, strict=True):
-            member.weight.copy_(weight)
-            if (old := member.layer.tiles[member.number]) is not None:
-                member.layer.tiles[member.number] = truncate(member.frame.whiten(weight), len(old.values))[0]
+        for batch in self.batches:
+            batch.left, batch.right = batch.left.float(), batch.right.float()
+            tiles = batch()
+            del batch.left, batch.right
+            for member, weight in zip(batch.members, tiles, strict=True):
+                member.weight.copy_(weight)
+                if (old := member.layer.tiles[member.number]) is not None:
+                    whitened = member.frame.to(weight.device).whiten(weight)
+                    member.layer.tiles[member.number] = truncate(whitened, len(old.values))[0].to(old.values.device)
 
 
 def _joined(tiles: list[Tensor], dim: int) -> Tensor:

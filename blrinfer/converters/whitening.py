@@ -12,6 +12,7 @@ from blrinfer.formats.packing import Factors
 
 # Up to this size a host decomposes a matrix faster than a GPU, which spends its time on launches.
 _HOST_SIZE = 768
+_COLUMNS_AT_ONCE = 256  # at the least. A whole inverse in float64 would be the converter's peak of memory
 
 
 def damped(moment: Tensor, share: float) -> Tensor:
@@ -22,16 +23,20 @@ def damped(moment: Tensor, share: float) -> Tensor:
     """
     diagonal = moment.diagonal()
     floor = torch.maximum(diagonal.median(), 1e-4 * diagonal.mean()).clamp_min(1e-20)
-    return moment + torch.diag(share * floor + 1e-5 * diagonal)
+    result = moment.clone()
+    result.diagonal().add_(share * floor + 1e-5 * diagonal)
+    return result
 
 
 def cholesky(moment: Tensor) -> Tensor:
     """The lower factor, in float64."""
-    moment = moment.double()
+    diagonal, moment = moment.diagonal(), moment.to(torch.float64, copy=True)
     for extra in (0.0, 1e-4, 1e-2):
-        root, failed = torch.linalg.cholesky_ex(moment + extra * torch.diag(moment.diagonal()))
+        moment.diagonal().copy_(diagonal).mul_(1 + extra)
+        root, failed = torch.linalg.cholesky_ex(moment)
         if not failed:
             return root
+        del root
     raise BlrinferError("the calibration statistics are not positive definite")
 
 
@@ -44,8 +49,13 @@ class Root(NamedTuple):
     @classmethod
     def of(cls, moment: Tensor) -> "Root":
         lower = cholesky(moment)
-        identity = torch.eye(len(lower), dtype=lower.dtype, device=lower.device)
-        return cls(lower.float(), torch.linalg.solve_triangular(lower, identity, upper=False).float())
+        inverse = torch.eye(len(lower), device=lower.device)
+        for columns in inverse.split(max(_COLUMNS_AT_ONCE, len(lower) // 8), 1):
+            columns.copy_(torch.linalg.solve_triangular(lower, columns.double(), upper=False))
+        return cls(lower.float(), inverse)
+
+    def to(self, device: torch.device) -> "Root":
+        return Root(self.lower.to(device), self.inverse.to(device))
 
 
 class Frame(NamedTuple):
@@ -55,6 +65,9 @@ class Frame(NamedTuple):
     columns: slice
     left: Root
     right: Root
+
+    def to(self, device: torch.device) -> "Frame":
+        return self._replace(left=self.left.to(device), right=self.right.to(device))
 
     def whiten(self, tile: Tensor) -> Tensor:
         return self.left.lower.T @ tile @ self.right.lower
@@ -104,6 +117,9 @@ class Truncation(NamedTuple):
 
     def first(self, rank: int) -> "Truncation":
         return Truncation(self.left[:rank], self.values[:rank], self.right[:rank])
+
+    def to(self, device: torch.device) -> "Truncation":
+        return Truncation(*(part.to(device) for part in self))
 
     def dense(self) -> Tensor:
         return (self.left.T * self.values) @ self.right

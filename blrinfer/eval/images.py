@@ -12,6 +12,7 @@ from blrinfer.errors import BlrinferError
 from blrinfer.eval.examples import Example, outputs_of
 from blrinfer.models.checkpoint import load_image_processor, load_to_run
 from blrinfer.models.devices import pick_device
+from blrinfer.models.memory import held_to, room_on
 from blrinfer.progress import track
 
 _SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
@@ -91,8 +92,16 @@ def classify(
     return result
 
 
-def measure_images(name: str, folder: str, baseline_name: str | None, device: str | None) -> dict[str, Any]:
-    where, paths = pick_device(device), list_images(folder, "--images")
+def measure_images(
+    name: str, folder: str, baseline_name: str | None, device: str | None, cap: int | None = None
+) -> dict[str, Any]:
+    room = room_on(pick_device(device), cap)
+    with held_to(room):
+        return _measured(name, folder, baseline_name, room.device)
+
+
+def _measured(name: str, folder: str, baseline_name: str | None, where: torch.device) -> dict[str, Any]:
+    paths = list_images(folder, "--images")
     model, baseline = (load_to_run(source, where, "image") if source else None for source in (name, baseline_name))
     assert model is not None
     if baseline is not None and baseline.config.id2label != model.config.id2label:

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from blrinfer.errors import BlrinferError
 from blrinfer.progress import track
+from blrinfer.team import ALONE, Team
 
 _LOGITS_AT_ONCE = 2**26
+ROWS_AT_ONCE = 256  # of logits that a GPU has in float32
 
 
 def _standard_error(values: Tensor) -> float:
@@ -48,7 +50,7 @@ class Scores:
         if baseline is not None and baseline.shape != logits.shape:
             raise BlrinferError("the baseline has another vocabulary than the model, so they cannot be compared")
         # On a CPU, temporaries that stay in its cache are several times faster.
-        rows = 16 if logits.device.type == "cpu" else 1024
+        rows = 16 if logits.device.type == "cpu" else ROWS_AT_ONCE
         for window, labels in enumerate(tokens[:, 1:, None].to(logits.device)):
             sides = [side[window, :-1].split(rows) for side in (logits, baseline) if side is not None]
             parts = [_figures(*part) for part in zip(labels.split(rows), *sides, strict=True)]
@@ -58,8 +60,8 @@ class Scores:
                 if not done[-1].isfinite().all():
                     raise BlrinferError(f"the {name.replace('_', ' ')} is not finite in window {len(done)}")
 
-    def result(self) -> dict[str, float]:
-        rows = {name: torch.stack(values) for name, values in self.rows.items()}
+    def result(self, team: Team = ALONE) -> dict[str, float]:
+        rows = {name: torch.stack(team.joined(self.rows.get(name, ()))) for name in team.gather(list(self.rows))[0]}
         loss = rows["loss"]
         perplexity = _exp(loss.mean().item())
         result = {
@@ -89,13 +91,19 @@ def logits_of(model: Any, tokens: Tensor) -> Tensor:
     return model(input_ids=tokens.to(model.device), use_cache=False).logits
 
 
+def check_tokens(model: Any, windows: Tensor) -> None:
+    if windows.max() >= model.get_input_embeddings().num_embeddings:
+        raise BlrinferError(f"the tokenizer gives tokens that {model.name_or_path} has no embedding for")
+
+
 @torch.no_grad()
-def evaluate(model: Any, windows: Tensor, baseline: Any = None, progress: bool = False) -> dict[str, float]:
+def evaluate(
+    model: Any, windows: Tensor, baseline: Any = None, progress: bool = False, team: Team = ALONE
+) -> dict[str, float]:
     """Score every token of windows: [windows, length] but the first of each."""
     for scored in filter(None, (model, baseline)):
-        if windows.max() >= scored.get_input_embeddings().num_embeddings:
-            raise BlrinferError(f"the tokenizer gives tokens that {scored.name_or_path} has no embedding for")
-    scores = Scores()
-    for tokens in track(windows.split(windows_at_once(model, windows.shape[1])), "Evaluating", progress):
+        check_tokens(scored, windows)
+    scores, batches = Scores(), team.share(windows).split(windows_at_once(model, windows.shape[1]))
+    for tokens in track(list(filter(len, batches)), "Evaluating", progress):
         scores.add(tokens, logits_of(model, tokens), None if baseline is None else logits_of(baseline, tokens))
-    return scores.result()
+    return scores.result(team)

@@ -1,12 +1,8 @@
-"""Opening a model, dense or compressed, and writing one so that a failure leaves nothing half done."""
+"""Opening a model, dense or compressed."""
 
-import json
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -20,7 +16,6 @@ from blrinfer.errors import BlrinferError
 from blrinfer.models.devices import running_dtype
 from blrinfer.models.families import NAMES, Family, model_class, stored_family
 from blrinfer.models.modules import load_module, module_config
-from blrinfer.models.records import METHOD
 
 Source = str | os.PathLike[str]
 
@@ -65,6 +60,12 @@ def skeleton(config: Any) -> Any:
     kind = model_class(config)
     with torch.device("meta"):
         return kind(config) if issubclass(kind, PreTrainedModel) else kind.from_config(config)
+
+
+def stored_skeleton(source: Source) -> Any:
+    config = load_config(source)
+    with _opening(source, "architecture"):
+        return skeleton(config)
 
 
 def load(model: Source, *, like: nn.Module | None = None, **kwargs: Any) -> Any:
@@ -116,67 +117,3 @@ def load_tokenizer(source: Source) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise BlrinferError(f"{source} has no tokenizer; save one there with tokenizer.save_pretrained")
     return tokenizer
-
-
-def _save_both(model: Any, tokenizer: Any, save_directory: Source, *args: Any, **kwargs: Any) -> None:
-    type(model).save_pretrained(model, save_directory, *args, **kwargs)
-    if kwargs.get("is_main_process", True):
-        tokenizer.save_pretrained(save_directory)
-
-
-def save_with(model: Any, tokenizer: Any) -> None:
-    """Make the model's `save_pretrained` write a whole checkpoint: its caller may never have seen the tokenizer.
-
-    An image processor serves as one.
-    """
-    model.save_pretrained = partial(_save_both, model, tokenizer)
-
-
-def _is_output(folder: Path) -> bool:
-    try:
-        return json.loads((folder / "config.json").read_text())["quantization_config"]["quant_method"] == METHOD
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
-
-
-def check_destination(folder: Path, overwrite: bool, source: Source | None = None) -> None:
-    """Refuse a destination that `save` would refuse, or that would replace the source, before the work is done."""
-    if source is not None and Path(source).exists() and Path(source).resolve().is_relative_to(folder.resolve()):
-        raise BlrinferError(f"{folder} holds the source; choose another folder for the output")
-    if folder.exists() and not folder.is_dir():
-        raise BlrinferError(f"{folder} is a file; choose a folder for the output")
-    if Path.cwd().is_relative_to(folder.resolve()):
-        raise BlrinferError(f"{folder} holds the working directory; choose a new folder for the output")
-    if folder.is_dir() and any(folder.iterdir()):
-        if not _is_output(folder):
-            raise BlrinferError(f"{folder} is not empty and is no blrinfer checkpoint; choose another folder")
-        if not overwrite:
-            raise BlrinferError(f"{folder} already holds a checkpoint; pass --overwrite to replace it")
-    parent = next(path for path in folder.resolve().parents if path.exists())
-    if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise BlrinferError(f"cannot write {folder}: {parent} is not a writable folder")
-
-
-@contextmanager
-def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
-    """A path beside the destination to write to. The result moves into place only once it is whole."""
-    check_destination(folder, overwrite)
-    folder = folder.resolve()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    staging = Path(tempfile.mkdtemp(prefix=f".{folder.name}.", dir=folder.parent))
-    try:
-        yield staging / "new"
-        if folder.exists():
-            folder.rename(staging / "old")
-        (staging / "new").rename(folder)
-    except (OSError, SafetensorError) as error:
-        raise BlrinferError(f"cannot write {folder}: {error}") from error
-    finally:
-        if (staging / "old").exists() and not folder.exists():
-            (staging / "old").rename(folder)
-        shutil.rmtree(staging)
-
-
-def save(model: Any, folder: Path, overwrite: bool) -> None:
-    with staged(folder, overwrite) as new:
-        model.save_pretrained(new)

@@ -75,6 +75,11 @@ def resize(layer: Any, height: int, width: int) -> None:
     set_dense(layer, layer.weight.new_empty(height, width), None if bias is None else bias.new_empty(height))
 
 
+def hollow(parameter: Tensor) -> None:
+    """Let go of a parameter's memory. It keeps its shape, and reads as zeros."""
+    parameter.data = parameter.new_zeros(()).expand_as(parameter)
+
+
 def copy_module(module: Any, device: torch.device | None, dtype: torch.dtype | None = None, keep: tuple = ()) -> Any:
     """A copy whose parameters share memory with the original wherever they need no conversion.
 

@@ -5,8 +5,9 @@ import torch
 
 import blrinfer
 from blrinfer.converters import blocks
-from blrinfer.converters.language import convert
+from blrinfer.converters.compress import compress_language
 from blrinfer.converters.settings import Method, Settings
+from blrinfer.models.memory import HOST, room_on
 from blrinfer.models.summary import summarize
 from blrinfer.models.walk import compressed_layers, dense_layers, find_blocks, weight_of
 from tests import tiny
@@ -18,7 +19,8 @@ def divergence(model):
 
 def converted(name="llama", structure="auto", dense=None, **method):
     settings = Settings(0.6, structure, samples=64, seq_len=32, method=Method(**method))
-    return convert(dense or tiny.model(name), None, settings, torch.device("cpu"), progress=False)
+    dense = dense or tiny.model(name)
+    return compress_language(dense, dense, None, settings, room_on(HOST), None, progress=False)
 
 
 @pytest.mark.parametrize("keep", [0.3, 0.55, 0.9])

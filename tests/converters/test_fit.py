@@ -14,6 +14,7 @@ from blrinfer.converters.storing import packed
 from blrinfer.converters.tiles import LayerFit, fit_together
 from blrinfer.converters.trainable import TrainableTiles
 from blrinfer.formats.grid import Grid
+from blrinfer.models.streaming import Streamed
 from tests import tiny
 
 
@@ -77,7 +78,7 @@ def test_drift_correction_undoes_a_linear_drift():
 def test_a_trained_change_keeps_the_ranks_and_is_written_back():
     fit = layer_fit(64, 96, Grid(2, 2))
     fit.sweep([8, 16, 0, -1])
-    tiles = TrainableTiles({"layer": fit})
+    tiles = TrainableTiles({"layer": fit}, torch.device("cpu"))
     torch.testing.assert_close(tiles()["layer"], fit.weight)
     for change in tiles.parameters():
         change.detach().normal_()
@@ -94,10 +95,11 @@ def test_neurons_are_sorted_only_where_that_changes_nothing(position_matters):
     if position_matters:
         model.model.layers[0].mlp.act_fn = torch.nn.LayerNorm(184)
         model.model.layers[0].mlp.act_fn.weight.detach().normal_()
-    runner = Runner(model, 16)
+    runner = Runner(Streamed.of(model), torch.device("cpu"), 16)
     block, hidden = runner.block(0), runner.embed(torch.randint(96, (4, 16)))
     wiring = trace(runner, 0, block, hidden)
-    statistics, before, _ = backward_pass(runner, 0, block, wiring, hidden, torch.randn_like(hidden), True)
+    before = runner.run(0, block, hidden)
+    statistics, _ = backward_pass(runner, 0, block, wiring, hidden, torch.randn_like(hidden), True)
     done = sort_neurons(runner, 0, block, wiring, statistics, hidden)
     assert [reordering.consumer for reordering in done] == ([] if position_matters else ["mlp.down_proj"])
     torch.testing.assert_close(runner.run(0, block, hidden), before)

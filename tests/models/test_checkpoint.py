@@ -10,8 +10,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import blrinfer
-from blrinfer.models.checkpoint import save
 from blrinfer.models.walk import compressed_layers
+from blrinfer.models.writing import save
 from tests import tiny
 
 

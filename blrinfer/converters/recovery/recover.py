@@ -1,6 +1,5 @@
 """A recovery from end to end: from one checkpoint's folder to another's."""
 
-import hashlib
 import os
 import warnings
 from dataclasses import asdict, replace
@@ -15,10 +14,11 @@ from blrinfer.converters.recovery.settings import Recovery
 from blrinfer.converters.recovery.state import State
 from blrinfer.converters.recovery.student import Student
 from blrinfer.converters.recovery.train import distil
+from blrinfer.converters.unfinished import fingerprint, folder_for
 from blrinfer.errors import BlrinferError
 from blrinfer.eval.quality import evaluate
 from blrinfer.eval.text import source_name, window_length
-from blrinfer.models import checkpoint
+from blrinfer.models import checkpoint, writing
 from blrinfer.models.devices import bfloat16_pays, pick_device
 from blrinfer.models.summary import inspect
 from blrinfer.models.walk import working_copy
@@ -45,12 +45,6 @@ def _with_defaults(settings: Recovery, config: Any, on_cpu: bool) -> Recovery:
     )
 
 
-def _fingerprint(*paths: Path) -> str:
-    """Of the names, sizes and times of those that are files."""
-    files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]
-    return hashlib.sha256(repr(files).encode()).hexdigest()
-
-
 @torch.no_grad()
 def recover(
     folder: Path, output: Path, teacher_name: str | None, settings: Recovery, device: str | None, overwrite: bool
@@ -60,18 +54,18 @@ def recover(
     teacher_name = teacher_name or report.get("source")
     if not teacher_name:
         raise BlrinferError(f"{folder} does not say which model it was made from; name that with --teacher")
-    checkpoint.check_destination(output, overwrite, source=folder)
+    writing.check_destination(output, overwrite, source=folder)
     accelerator = _accelerator(pick_device(device), config)
     settings = _with_defaults(settings, config, accelerator.device.type == "cpu")
     assert settings.steps and settings.seq_len and settings.batch_size
     run = {
         **{name: value for name, value in asdict(settings).items() if name != "gradient_checkpointing"},
-        "model": _fingerprint(*sorted(folder.iterdir())),
-        "text file": _fingerprint(Path(settings.text)),
+        "model": fingerprint(folder),
+        "text file": fingerprint(settings.text),
         "teacher": teacher_name,
         "process count": accelerator.num_processes,
     }
-    state = State(output.resolve().with_name(f"{output.resolve().name}.unfinished"), run, accelerator)
+    state = State(folder_for(output), run, accelerator)
 
     tokenizer = checkpoint.load_tokenizer(folder)
     teacher = working_copy(checkpoint.load(teacher_name), accelerator.device)
@@ -110,7 +104,7 @@ def recover(
         "after": after,
     }
     result.config.quantization_config.report.setdefault("recoveries", []).append(record)
-    checkpoint.save_with(result, tokenizer)
-    checkpoint.save(result, output, overwrite)
+    writing.save_with(result, tokenizer)
+    writing.save(result, output, overwrite)
     state.remove()
     return record

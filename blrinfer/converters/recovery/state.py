@@ -1,6 +1,5 @@
 """The folder from which an interrupted recovery goes on."""
 
-import json
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +9,7 @@ from accelerate import Accelerator
 from safetensors.torch import load_file, save_file
 
 from blrinfer.converters.calibration import Windows
-from blrinfer.errors import BlrinferError
+from blrinfer.converters.unfinished import check_run, note_run, writing
 
 
 class State:
@@ -20,17 +19,7 @@ class State:
         """`run` is everything that must be the same for a later run to go on from this one."""
         self.folder, self._run, self._accelerator = folder, run, accelerator
         self._windows = folder / "windows.safetensors"
-        if folder.exists():
-            try:
-                earlier = json.loads((folder / "run.json").read_text())
-                changed = [name for name in run if earlier[name] != run[name]]
-            except (OSError, ValueError, KeyError, TypeError):
-                raise BlrinferError(f"{folder} is in the way; move it, or choose another output") from None
-            if changed:
-                raise BlrinferError(
-                    f"{folder} holds an unfinished run with another {', '.join(changed)}; "
-                    "repeat that run's command, or delete the folder"
-                )
+        check_run(folder, run)
         accelerator.wait_for_everyone()
 
     def windows(self, gather: Callable[[], Windows]) -> Windows:
@@ -39,10 +28,9 @@ class State:
         windows = gather()
         self._accelerator.wait_for_everyone()
         if self._accelerator.is_main_process:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            (self.folder / "run.json").write_text(json.dumps(self._run))
-            save_file({name: part.clone() for name, part in windows._asdict().items()}, self.folder / "partial")
-            (self.folder / "partial").rename(self._windows)
+            note_run(self.folder, self._run)
+            with writing(self._windows) as path:
+                save_file({name: part.clone() for name, part in windows._asdict().items()}, path)
         return windows
 
     def _saved(self) -> list[Path]:

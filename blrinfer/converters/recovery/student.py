@@ -121,7 +121,7 @@ class Student(nn.Module):
         if checkpointing:
             for block in blocks:
                 block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-        self.tiles = TrainableTiles(_whiten(model, self._shells, batches, accelerator))
+        self.tiles = TrainableTiles(_whiten(model, self._shells, batches, accelerator), accelerator.device)
         # A closure, so that the frozen model is neither saved with the training state nor put in training mode.
         self._logits: Callable[[Tensor], Tensor] = lambda tokens: model(input_ids=tokens, use_cache=False).logits
 

@@ -1,0 +1,60 @@
+"""What a conversion would take and give, from the model's config alone."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from blrinfer.converters.planning import Plan, linear_values, plan_conversion, require_memory, stored_language_model
+from blrinfer.converters.refine import epochs_for
+from blrinfer.converters.settings import Settings
+from blrinfer.errors import BlrinferError
+from blrinfer.eval.timing import time_in_turn
+from blrinfer.models.devices import bfloat16_pays, pick_device
+from blrinfer.models.footprint import Footprint, footprint
+from blrinfer.models.memory import room_on
+from blrinfer.models.summary import tensor_bytes
+
+_PROCESS_BYTES = 10**9  # Python with torch and transformers
+_PASSES = 12  # through a block, as forward passes, refinement aside
+_DECOMPOSITIONS = 12  # of each tile
+_BESIDE_PRODUCTS = 2  # a whole pass, over its matrix products
+
+
+def _seconds(size: Footprint, settings: Settings, plan: Plan) -> float:
+    """From a count of the work, and a moment's trial of the two operations that make up most of it."""
+    device, tokens = plan.room.device, plan.samples * plan.length
+    side = min(size.hidden, 1024 if device.type == "cpu" else 4096)
+    matrix = torch.randn(max(side, 512), side, device=device)
+    half = matrix.bfloat16() if bfloat16_pays(device, size.hidden) else matrix
+    gram = (matrix.T @ matrix).double()
+    calls: dict[str, Callable[[], object]] = {"product": lambda: half.T @ half, "eigh": lambda: torch.linalg.eigh(gram)}
+    trial = time_in_turn(calls, device, rounds=3)
+    a_product = _BESIDE_PRODUCTS * trial["product"] / (matrix.numel() * side)
+    passes = _PASSES + 3 * epochs_for(settings.method, tokens, size.hidden)
+    products = tokens * (passes * size.block + sum(2 * height**2 + width**2 for height, width in size.layers))
+    cubes = sum(min(4, max(shape) / min(shape)) * (min(shape) / side) ** 3 for shape in size.layers)
+    block = products * a_product + _DECOMPOSITIONS * cubes * trial["eigh"]
+    return size.blocks * block + (0 if settings.calibration != "self" else plan.sampling_seconds)
+
+
+def dry_run(source: str, settings: Settings, device: str | None, cap: int | None) -> dict[str, Any]:
+    room = room_on(pick_device(device), cap)
+    if (model := stored_language_model(source, settings)) is None:
+        raise BlrinferError(f"--dry-run is for language models, and {source} is not one")
+    plan, size = plan_conversion(model, settings, room), footprint(model, room.device)
+    require_memory(plan)
+    (stored, dense), on_cpu = linear_values(model, settings), room.device.type == "cpu"
+    streams = 5 * 4 * plan.samples * plan.length * size.hidden if plan.home.type == "cpu" else 0
+    # On a GPU a block's finished fits rest on the host, which is about half of the device's need.
+    host = _PROCESS_BYTES + size.ends * size.itemsize + streams + plan.least_bytes // (1 if on_cpu else 2)
+    return {
+        "device": str(room.device),
+        "keep": stored / dense,
+        "dense_bytes": tensor_bytes(model),
+        "bytes": plan.output_bytes,
+        "device_bytes": None if on_cpu else plan.least_bytes,
+        "host_bytes": host,
+        "scratch_bytes": plan.scratch_bytes,
+        "seconds": _seconds(size, settings, plan),
+    }

@@ -1,0 +1,49 @@
+"""The compressed model as it grows, a block at a time. Its new layers stay in the scratch folder."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from blrinfer.converters.neurons import Reordering
+from blrinfer.converters.scratch import Scratch
+from blrinfer.models.layer import CompressedLinear
+from blrinfer.models.records import swap_in
+from blrinfer.models.streaming import Streamed
+from blrinfer.models.walk import find_blocks
+
+
+class Fitted:
+    def __init__(self, source: Streamed, scratch: Scratch) -> None:
+        self._source, self._scratch, self._prefix = source, scratch, find_blocks(source.outline)[0]
+        self._steps: dict[str, str] = {}  # the one that holds each new tensor
+        self.reordered: dict[str, Any] = {}
+        self.model = source.variant(self._read)
+
+    def _read(self, name: str) -> Tensor:
+        return self._scratch.tensor(self._steps[name], name) if name in self._steps else self._source.read(name)
+
+    def has(self, index: int) -> bool:
+        return self._scratch.done(f"fit-{index}")
+
+    def write(self, index: int, layers: Mapping[str, nn.Module], mlps: list[Reordering], spare: float) -> None:
+        """`spare` is what the budget has left over after this block."""
+        full, short = f"{self.model.path}.{index}.", f"{self._prefix}.{index}."
+        tensors: dict[str, Tensor] = {}
+        for name, layer in layers.items():
+            tensors |= layer.state_dict(prefix=f"{full}{name}.")
+        records = {short + n: layer.to_record() for n, layer in layers.items() if isinstance(layer, CompressedLinear)}
+        reordered = {
+            short + mlp.consumer: {"producers": [short + name for name in mlp.producers], "neurons": len(mlp.order)}
+            for mlp in mlps
+        }
+        notes = {"names": list(tensors), "layers": records, "reordered": reordered, "spare": spare}
+        self._scratch.finish(f"fit-{index}", tensors, **notes)
+
+    def take(self, index: int) -> float:
+        """Put a block that has been written into the model. Gives its `spare`."""
+        notes = self._scratch.notes(step := f"fit-{index}")
+        swap_in(self.model.outline, notes["layers"], notes["reordered"])
+        self._steps |= dict.fromkeys(notes["names"], step)
+        self.reordered |= notes["reordered"]
+        return notes["spare"]

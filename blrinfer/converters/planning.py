@@ -1,0 +1,137 @@
+"""What a conversion needs of memory and disk, and how it is arranged to fit. The model's structure is enough for it."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from blrinfer.converters.blocks import batch_tokens
+from blrinfer.converters.sampling import HOST_CACHE_BYTES, sequence_bytes
+from blrinfer.converters.settings import Settings
+from blrinfer.converters.source import check_dense, check_structure
+from blrinfer.errors import BlrinferError
+from blrinfer.eval.capped import least_bytes
+from blrinfer.eval.quality import ROWS_AT_ONCE
+from blrinfer.eval.text import window_length
+from blrinfer.models.checkpoint import Source, load_config, stored_skeleton
+from blrinfer.models.devices import bfloat16_pays
+from blrinfer.models.families import family_of
+from blrinfer.models.footprint import Footprint, footprint
+from blrinfer.models.memory import HOST, LIBRARY_BYTES, Room
+from blrinfer.models.modules import module_config
+from blrinfer.models.summary import tensor_bytes
+from blrinfer.models.walk import counted_layers, shape_of
+
+# A modest machine's rates. They only choose between plans, so one seed gives one text on a fast machine too.
+_RESIDENT_BYTES_A_SECOND = 3e11
+_STREAMED_BYTES_A_SECOND = 5e9
+_SECONDS_A_BLOCK = 5e-4
+_MOST_SAMPLING_SECONDS = 300
+_SHORTEST_TEXT = 16
+
+
+class Sampling(NamedTuple):
+    resident: int  # blocks that stay on the device. Every step reads the others again
+    length: int  # of one text
+    batch: int
+
+
+class Plan(NamedTuple):
+    room: Room
+    samples: int  # windows to calibrate on
+    held_out: int
+    length: int
+    least_bytes: int  # of device memory
+    scratch_bytes: int
+    output_bytes: int
+    home: torch.device  # of the streams
+    sampling: Sampling
+    sampling_seconds: float
+
+
+def _block_bytes(size: Footprint, tokens: int, itemsize: int) -> int:
+    """The peak of a block's survey, fit or refinement. `itemsize` is that of the activations."""
+    weights, linear = 4 * size.block, 4 * sum(map(math.prod, size.layers))
+    moments, largest = 4 * sum(height**2 for height, _ in size.layers), 4 * size.widest**2
+    activations = tokens * (8 * size.widest * itemsize + 60 * size.hidden)
+    return int(weights + max(3.5 * linear + moments + 6 * largest, 10 * linear + moments + activations))
+
+
+def _sampling(
+    config: Any, size: Footprint, windows: int, length: int, room: float, most_resident: int
+) -> tuple[float, Sampling]:
+    """The seconds and the plan for the longest texts that take minutes. A step costs the same at any batch."""
+    block, piece = size.block * size.itemsize, length
+
+    def timed(resident: int) -> tuple[float, Sampling]:
+        texts, cache = windows * -(-length // piece), room - min(size.blocks, resident + 1) * block
+        batch = min(texts, int(0.8 * cache // sequence_bytes(config, size.itemsize, piece)))
+        step = block * (resident / _RESIDENT_BYTES_A_SECOND + (size.blocks - resident) / _STREAMED_BYTES_A_SECOND)
+        steps = piece * -(-texts // batch) if batch > 0 else math.inf
+        return steps * (step + size.blocks * _SECONDS_A_BLOCK), Sampling(resident, piece, max(1, batch))
+
+    while True:
+        seconds, best = min(map(timed, range(most_resident + 1)))
+        if seconds <= _MOST_SAMPLING_SECONDS or piece < 2 * _SHORTEST_TEXT:
+            return seconds, best
+        piece = -(-piece // 2)
+
+
+def linear_values(model: Any, settings: Settings) -> tuple[float, int]:
+    """Of the blocks' linear layers: after and before."""
+    shapes, recipe = {name: shape_of(layer) for name, layer in counted_layers(model).items()}, settings.recipe
+    dense = sum(map(math.prod, shapes.values()))
+    if not recipe.ranks:
+        return settings.keep * dense, dense
+    ranks = {name: recipe.rank_of(name) if recipe.selects(name) else None for name in shapes}
+    return sum(min(math.prod(shape), (ranks[name] or math.inf) * sum(shape)) for name, shape in shapes.items()), dense
+
+
+def plan_conversion(model: Any, settings: Settings, room: Room, processes: int = 1) -> Plan:
+    """`model` may be on the meta device."""
+    device, size = room.device, footprint(model, room.device)
+    on_cpu, itemsize = device.type == "cpu", 2 if bfloat16_pays(device, size.hidden) else 4
+    length = window_length(model.config, settings.seq_len, 512 if on_cpu else 1024)
+    count = settings.samples or (32 if on_cpu else 128)
+    if count < processes:
+        raise BlrinferError(f"{processes} processes need a window each, and --samples is {count}")
+    count, held_out = 0 if settings.calibration == "none" else count, max(1, min(8, count // 8))
+
+    batch = max(length, min(batch_tokens(device, size.hidden), count * length))
+    block = _block_bytes(size, batch, itemsize)
+    ends = size.ends * size.itemsize + 8 * ROWS_AT_ONCE * size.vocabulary
+    head = ends + size.vocabulary * (2 * size.hidden + 18 * length) + 8 * size.block
+    least = max(LIBRARY_BYTES + max(block, head), least_bytes([size, size], length))
+    stream = -(-count // processes) * length * size.hidden
+    home = device if least + 5 * 4 * stream <= 0.9 * room.bytes else HOST
+
+    # A CPU maps the weights from their files, and holds no more of them than would raise its peak.
+    most = min(size.blocks, least // (size.block * size.itemsize)) if on_cpu else size.blocks
+    spare = room.bytes - LIBRARY_BYTES - ends
+    spare = min(spare, HOST_CACHE_BYTES + (most + 1) * size.block * size.itemsize) if on_cpu else spare
+    seconds, sampling = _sampling(model.config, size, -(-(count + held_out) // processes), length, spare, most)
+
+    # A block's gradients make way for its fitted layers. Weights with more than two axes are rearranged on disk.
+    stored, linear = linear_values(model, settings)
+    gradients = (size.blocks + 2) * count * length * size.hidden * itemsize
+    fitted = stored * model.dtype.itemsize
+    rearranged = sum(parameter.nbytes for parameter in model.parameters() if parameter.dim() > 2)
+    scratch = int(max(gradients, fitted) + 2 * size.block * size.itemsize + rearranged)
+    output = tensor_bytes(model) - int((linear - stored) * model.dtype.itemsize)
+    return Plan(room, count, held_out, length, least, scratch, output, home, sampling, seconds)
+
+
+def require_memory(plan: Plan) -> None:
+    advice = "; it needs no GPU with --device cpu" if plan.room.device.type == "cuda" else ""
+    plan.room.require(plan.least_bytes, "compressing this model", advice)
+
+
+def stored_language_model(source: Source, settings: Settings) -> Any:
+    """Its checked structure on the meta device, or None for any other kind of model. No weight is downloaded."""
+    if module_config(source) is not None:
+        return None
+    check_dense(load_config(source))
+    if family_of(model := stored_skeleton(source)) != "language":
+        return None
+    check_structure(model, settings.recipe)
+    return model

@@ -1,0 +1,73 @@
+"""`blrinfer compress`: from a stored model to a checkpoint, neither of which is ever whole in memory."""
+
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from blrinfer.converters.compress import compress_other
+from blrinfer.converters.language import convert
+from blrinfer.converters.planning import plan_conversion, require_memory, stored_language_model
+from blrinfer.converters.scratch import resumable
+from blrinfer.converters.settings import Settings
+from blrinfer.converters.unfinished import fingerprint, folder_for
+from blrinfer.errors import BlrinferError
+from blrinfer.models.checkpoint import load, load_tokenizer
+from blrinfer.models.devices import pick_device
+from blrinfer.models.memory import held_to, room_on
+from blrinfer.models.streaming import opened
+from blrinfer.models.summary import inspect
+from blrinfer.models.writing import check_destination, clear_staging, save, save_streamed
+from blrinfer.sizes import size
+from blrinfer.team import launched
+
+
+def _require_disk(output: Path, needed: float) -> None:
+    parent = next(path for path in output.resolve().parents if path.exists())
+    if (free := shutil.disk_usage(parent).free) < needed:
+        raise BlrinferError(f"the checkpoint needs {size(needed)}, and {parent} has {size(free)} free")
+
+
+def compress_to(
+    output: Path,
+    source: str,
+    settings: Settings,
+    device: str | None = None,
+    cap: int | None = None,
+    scratch_dir: Path | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> dict[str, Any] | None:
+    """Gives the report, in the first process alone. After an interruption, the same call goes on."""
+    check_destination(output, overwrite, source)
+    with launched(pick_device(device)) as (team, where):
+        room, skeleton = room_on(where, cap), stored_language_model(source, settings)
+        if skeleton is None:
+            if team.size > 1:
+                raise BlrinferError("only a language model's work can be shared; run one process")
+            with held_to(room):
+                model = load(source, device_map=where)
+                save(compress_other(model, None, None, settings, where, progress), output, overwrite)
+            return inspect(output)["report"]
+
+        plan, tokenizer = plan_conversion(skeleton, settings, room, team.size), load_tokenizer(source)
+        require_memory(plan)
+        run = {
+            **asdict(settings),
+            "model": [source, fingerprint(source), getattr(skeleton.config, "_commit_hash", None)],
+            "text file": fingerprint(settings.calibration),
+            "device type": where.type,
+            "process count": team.size,
+        }
+        folder = folder_for(output, scratch_dir)
+        if folder.resolve().is_relative_to(output.resolve()):
+            raise BlrinferError("--scratch-dir is inside the output folder, which appears only at the end; move it out")
+        _require_disk(output, plan.output_bytes)
+        with resumable(folder, run, team) as scratch:
+            scratch.require(plan.scratch_bytes)
+            with opened(source, scratch.folder) as dense:
+                result = convert(dense, tokenizer, settings, plan, scratch, progress and team.leads, team)
+                if team.leads:
+                    clear_staging(output)
+                    save_streamed(result, tokenizer, output, overwrite)
+    return result.config.quantization_config.report if team.leads else None

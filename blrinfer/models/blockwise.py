@@ -1,0 +1,122 @@
+"""Running a model one block at a time, with nothing known about its architecture."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from blrinfer.errors import BlrinferError
+from blrinfer.models.streaming import Streamed
+from blrinfer.models.walk import find_blocks, hollow
+
+
+class Stop(Exception):
+    """Raised by a hook that has seen all it needs of a forward pass."""
+
+
+class Blockwise:
+    """The parts of a model around its blocks, and the arguments with which it calls each block.
+
+    Windows have one length and no padding, so those arguments depend on the batch size alone. A *stream* is a
+    tensor [windows, length, hidden]. Streams rest on `home`, and come to the device a batch at a time.
+    """
+
+    def __init__(self, source: Streamed, device: torch.device, length: int, tokens: int, home: torch.device) -> None:
+        """`tokens` is the size of a batch."""
+        self.source, self.device, self.home, self._length = source, device, home, length
+        self.prefix, self.blocks = find_blocks(source.outline)
+        self.batch_size = max(1, tokens // length)
+        self._arguments: dict[int, list[tuple[tuple[Any, ...], dict[str, Any]]]] = {}
+        self._model, self._in_tuple = source.on(device, resident=0), False
+        handle = self._model.get_submodule(source.path)[0].register_forward_hook(self._note_output)
+        with torch.no_grad(), suppress(Stop):
+            self._model(input_ids=torch.zeros(1, 2, dtype=torch.long, device=device), use_cache=False)
+        handle.remove()
+
+    def _note_output(self, block: nn.Module, inputs: Any, output: Any) -> None:
+        self._in_tuple = not isinstance(output, Tensor)
+        raise Stop
+
+    def precision(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def _carried(self, hidden: Tensor) -> Tensor:
+        """A hidden state in the form in which it goes from block to block."""
+        return hidden
+
+    def _around_blocks(self, tokens: Tensor, last: Tensor | None) -> tuple[Tensor, Any]:
+        """Run the model with its blocks cut out. Gives the first block's input, and the logits for `last`."""
+        calls: list[tuple[Tensor, tuple[Any, ...], dict[str, Any]]] = []
+
+        def stand_in(*args: Any, **kwargs: Any) -> Any:
+            hidden = args[0] if args else kwargs.pop("hidden_states")
+            calls.append((hidden, args[1:], kwargs))
+            if len(calls) == len(self.blocks):
+                if last is None:
+                    raise Stop
+                hidden = last.to(hidden.device, hidden.dtype)
+            return (hidden, None) if self._in_tuple else hidden
+
+        logits, blocks = None, self._model.get_submodule(self.source.path)
+        for block in blocks:
+            block.forward = stand_in
+        try:
+            with suppress(Stop), self.precision():
+                logits = self._model(input_ids=tokens.to(self.device), use_cache=False).logits
+        finally:
+            for block in blocks:
+                del block.forward
+        if len(calls) != len(self.blocks) or any(call[0] is not calls[0][0] for call in calls):
+            raise BlrinferError(f"{type(self._model).__name__} does not run its blocks one straight after another")
+        self._arguments[len(tokens)] = [call[1:] for call in calls]
+        return self._carried(calls[0][0]), logits
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """tokens: [windows, length] -> the stream at the first block's input."""
+        return self.stream((self._around_blocks(part, None)[0] for part in tokens.split(self.batch_size)), len(tokens))
+
+    def logits(self, tokens: Tensor, hidden: Tensor) -> Tensor:
+        """The logits that follow from the last block's output."""
+        return self._around_blocks(tokens, hidden)[1]
+
+    @contextmanager
+    def without_ends(self) -> Iterator[None]:
+        """Give up the memory of the embeddings and the head, while neither `embed` nor `logits` is needed."""
+        hollow(self._model.get_input_embeddings().weight)
+        hollow(self._model.get_output_embeddings().weight)
+        yield
+        self._model = self.source.on(self.device, resident=0)
+
+    def run(self, index: int, block: Callable[..., Any], hidden: Tensor) -> Tensor:
+        """Call `block` as the model calls its block of that index, on one batch."""
+        if len(hidden) not in self._arguments:
+            self._around_blocks(torch.zeros(len(hidden), self._length, dtype=torch.long), None)
+        args, kwargs = self._arguments[len(hidden)][index]
+        with self.precision():
+            output = block(hidden.to(self.device), *args, **kwargs)
+        return self._carried(output[0] if self._in_tuple else output)
+
+    def run_all(self, index: int, block: Callable[..., Any], hidden: Tensor) -> Tensor:
+        return self.stream((self.run(index, block, part) for part in hidden.split(self.batch_size)), len(hidden))
+
+    def through_blocks(self, tokens: Tensor) -> Tensor:
+        """The stream at the last block's output. Each block is read once."""
+        hidden = self.embed(tokens)
+        for index in range(len(self.blocks)):
+            hidden = self.run_all(index, self.source.block(index, self.device), hidden)
+        return hidden
+
+    def batches(self, *streams: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        for parts in zip(*(stream.split(self.batch_size) for stream in streams), strict=True):
+            yield tuple(part.to(self.device) for part in parts)
+
+    def stream(self, parts: Iterable[Tensor], windows: int) -> Tensor:
+        """The batches as one stream. `torch.cat` would hold it twice."""
+        whole, done = None, 0
+        for part in parts:
+            whole = part.new_empty(windows, *part.shape[1:], device=self.home) if whole is None else whole
+            whole[done : (done := done + len(part))] = part
+        assert whole is not None and done == windows
+        return whole

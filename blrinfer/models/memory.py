@@ -1,0 +1,55 @@
+"""How much of a device's memory a job may use."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from blrinfer.errors import BlrinferError
+from blrinfer.sizes import size
+
+HOST = torch.device("cpu")
+LIBRARY_BYTES = 2**27  # the workspaces of cuBLAS and cuSOLVER, and the allocator's rounding
+
+
+class Room(NamedTuple):
+    device: torch.device
+    bytes: float  # infinite on a CPU without a cap
+    capped: bool = False
+
+    def require(self, needed: float, job: str, advice: str = "") -> None:
+        if needed > self.bytes:
+            limit = "--max-gpu-memory gives" if self.capped else f"{self.device} has free"
+            # Rounded up, so that the figure in the message is itself enough.
+            raise BlrinferError(
+                f"{job} needs {size(1.001 * needed)} of device memory, and {limit} {size(self.bytes)}{advice}"
+            )
+
+
+def room_on(device: torch.device, cap: int | None = None) -> Room:
+    """The cap, or less if the card or torch's memory fraction allows less."""
+    free = math.inf
+    if device.type == "cuda":
+        unused, total = torch.cuda.mem_get_info(device)
+        allowed = torch.cuda.get_per_process_memory_fraction(device) * total
+        free = min(unused + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
+    return Room(device, cap, True) if cap is not None and cap <= free else Room(device, free)
+
+
+@contextmanager
+def held_to(room: Room) -> Iterator[None]:
+    """Make torch's allocator enforce a cap. On a CPU it is only planned for."""
+    device = room.device
+    if device.type != "cuda" or not room.capped:
+        yield
+        return
+    earlier, total = torch.cuda.get_per_process_memory_fraction(device), torch.cuda.mem_get_info(device)[1]
+    torch.cuda.empty_cache()
+    allowed = (room.bytes + torch.cuda.memory_allocated(device)) / total
+    torch.cuda.set_per_process_memory_fraction(min(earlier, allowed), device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(earlier, device)

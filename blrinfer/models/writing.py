@@ -1,0 +1,141 @@
+"""Writing a checkpoint so that a failure leaves nothing half done."""
+
+import glob
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from blrinfer.errors import BlrinferError, CannotWrite
+from blrinfer.models.checkpoint import Source
+from blrinfer.models.memory import HOST
+from blrinfer.models.records import METHOD
+from blrinfer.models.streaming import Streamed
+
+_SHARD_BYTES = 2**27  # a shard ends with the block that takes it past this
+
+
+def _save_both(model: Any, tokenizer: Any, save_directory: Source, *args: Any, **kwargs: Any) -> None:
+    type(model).save_pretrained(model, save_directory, *args, **kwargs)
+    if kwargs.get("is_main_process", True):
+        tokenizer.save_pretrained(save_directory)
+
+
+def save_with(model: Any, tokenizer: Any) -> None:
+    """Make the model's `save_pretrained` write a whole checkpoint: its caller may never have seen the tokenizer.
+
+    An image processor serves as one.
+    """
+    model.save_pretrained = partial(_save_both, model, tokenizer)
+
+
+def _is_output(folder: Path) -> bool:
+    try:
+        return json.loads((folder / "config.json").read_text())["quantization_config"]["quant_method"] == METHOD
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def check_destination(folder: Path, overwrite: bool, source: Source | None = None) -> None:
+    """Refuse a destination that `save` would refuse, or that would replace the source, before the work is done."""
+    if source is not None and Path(source).exists() and Path(source).resolve().is_relative_to(folder.resolve()):
+        raise BlrinferError(f"{folder} holds the source; choose another folder for the output")
+    if folder.exists() and not folder.is_dir():
+        raise BlrinferError(f"{folder} is a file; choose a folder for the output")
+    if Path.cwd().is_relative_to(folder.resolve()):
+        raise BlrinferError(f"{folder} holds the working directory; choose a new folder for the output")
+    if folder.is_dir() and any(folder.iterdir()):
+        if not _is_output(folder):
+            raise BlrinferError(f"{folder} is not empty and is no blrinfer checkpoint; choose another folder")
+        if not overwrite:
+            raise BlrinferError(f"{folder} already holds a checkpoint; pass --overwrite to replace it")
+    parent = next(path for path in folder.resolve().parents if path.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise BlrinferError(f"cannot write {folder}: {parent} is not a writable folder")
+
+
+def _staging_prefix(folder: Path) -> str:
+    return f".{folder.name}.blrinfer-"
+
+
+def clear_staging(folder: Path) -> None:
+    """Remove what a killed run had half written for this folder. An earlier checkpoint that it had moved stays."""
+    folder = folder.resolve()
+    for staging in folder.parent.glob(f"{glob.escape(_staging_prefix(folder))}*"):
+        if not (staging / "old").exists():
+            shutil.rmtree(staging)
+
+
+@contextmanager
+def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
+    """A path beside the destination to write to. The result moves into place only once it is whole."""
+    check_destination(folder, overwrite)
+    folder = folder.resolve()
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    staging = Path(tempfile.mkdtemp(prefix=_staging_prefix(folder), dir=folder.parent))
+    try:
+        yield staging / "new"
+        if folder.exists():
+            folder.rename(staging / "old")
+        (staging / "new").rename(folder)
+    except (OSError, SafetensorError) as error:
+        raise CannotWrite(f"cannot write {folder}: {error}") from error
+    finally:
+        if (staging / "old").exists() and not folder.exists():
+            (staging / "old").rename(folder)
+        shutil.rmtree(staging)
+
+
+def save(model: Any, folder: Path, overwrite: bool) -> None:
+    with staged(folder, overwrite) as new:
+        model.save_pretrained(new)
+
+
+def _shards(model: Streamed) -> Iterator[dict[str, Tensor]]:
+    """The tensors, under the names and in the shapes that transformers would save."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    state = model.outline.state_dict(keep_vars=True)
+    parts: dict[str, list[str]] = {}
+    tied = {name for name, first in model.outline.all_tied_weights_keys.items() if state[name] is state[first]}
+    for name in (name for name in state if name not in tied):
+        block = name.removeprefix(f"{model.path}.").partition(".")[0]
+        parts.setdefault(block if name.startswith(f"{model.path}.") else name, []).append(name)
+    shard: dict[str, Tensor] = {}
+    for left, names in zip(reversed(range(len(parts))), parts.values(), strict=True):
+        shard |= {name: model.value(name, state[name], HOST).detach() for name in names}
+        if not left or sum(tensor.nbytes for tensor in shard.values()) >= _SHARD_BYTES:
+            yield {name: part.contiguous() for name, part in revert_weight_conversion(model.outline, shard).items()}
+            shard = {}
+
+
+def save_streamed(model: Streamed, tokenizer: Any, folder: Path, overwrite: bool) -> None:
+    """The config goes last, so that not even the hidden folder of a killed run can be loaded."""
+    with staged(folder, overwrite) as new:
+        new.mkdir()
+        contents, total = [], 0
+        for number, shard in enumerate(_shards(model)):
+            save_file(shard, new / str(number), {"format": "pt"})
+            contents.append(list(shard))
+            total += sum(tensor.nbytes for tensor in shard.values())
+        count = len(contents)
+        files = [f"model{f'-{n + 1:05}-of-{count:05}' if count > 1 else ''}.safetensors" for n in range(count)]
+        for number, file in enumerate(files):
+            (new / str(number)).rename(new / file)
+        if count > 1:
+            places = {name: file for file, names in zip(files, contents, strict=True) for name in names}
+            index = {"metadata": {"total_size": total}, "weight_map": places}
+            (new / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        tokenizer.save_pretrained(new)
+        model.outline.generation_config.save_pretrained(new)
+        model.config.architectures, model.config.dtype = [type(model.outline).__name__], model.dtype
+        model.config.save_pretrained(new)

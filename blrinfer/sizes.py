@@ -1,0 +1,23 @@
+"""Counts of bytes as a person writes and reads them."""
+
+import re
+
+from blrinfer.errors import BlrinferError
+
+_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt]?)(i?)b\s*", re.IGNORECASE)
+
+
+def parse_size(size: str | int | None, name: str) -> int | None:
+    """`name` is the flag or argument to name in an error."""
+    if size is None or (type(size) is int and size > 0):
+        return size
+    if isinstance(size, str) and (found := _SIZE.fullmatch(size)):
+        number, prefix, binary = found.groups()
+        if count := int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix.lower() or " ")):
+            return count
+    raise BlrinferError(f"{name} takes a size such as 8GB or 7.5GiB, and {size!r} was given")
+
+
+def size(count: float) -> str:
+    unit, scale = ("GB", 1e9) if count >= 1e9 else ("MB", 1e6) if count >= 1e6 else ("kB", 1e3)
+    return f"{count / scale:.4g} {unit}"

@@ -1,0 +1,167 @@
+"""`blrinfer compress` on stored models: memory, scratch disk, interruptions and several processes."""
+
+import errno
+import json
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+import blrinfer
+from blrinfer.converters import planning, scratch
+from blrinfer.converters.settings import Settings
+from blrinfer.models import writing
+from blrinfer.models.memory import Room
+from blrinfer.sizes import parse_size
+from tests import tiny
+
+FLAGS = ("--keep", 0.5, "--samples", 40, "--seq-len", 32, "--device", "cpu")  # enough text to refine
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2, "-m", "blrinfer")
+
+
+def files(folder):
+    return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def report_of(folder):
+    return json.loads((folder / "config.json").read_text())["quantization_config"]["report"]
+
+
+def launch(*command):
+    return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300)
+
+
+@pytest.fixture
+def reference(run, dense_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reference")
+    assert run("compress", dense_folder, "-o", folder, *FLAGS)[0] == 0
+    return folder
+
+
+@pytest.mark.parametrize("name", tiny.CONFIGS)
+def test_shards_in_and_shards_out_give_the_model_that_memory_gives(name, run, tmp_path, monkeypatch):
+    dense, source, out = tiny.model(name), tmp_path / "source", tmp_path / "out"
+    dense.save_pretrained(source, max_shard_size="60KB")
+    tiny.tokenizer().save_pretrained(source)
+    monkeypatch.setattr(writing, "_SHARD_BYTES", 50_000)
+    assert run("compress", source, "-o", out, *FLAGS)[0] == 0
+    expected = blrinfer.compress(dense, 0.5, **tiny.QUICK | {"samples": 40})
+    expected.save_pretrained(tmp_path / "whole")
+    shards = [load_file(file) for file in out.glob("model-*.safetensors")]
+    assert len(shards) > 1 and {path.name for path in tmp_path.iterdir()} == {"source", "out", "whole"}
+    assert sorted(key for shard in shards for key in shard) == sorted(load_file(tmp_path / "whole/model.safetensors"))
+    assert torch.equal(tiny.logits(blrinfer.load(out)), tiny.logits(expected))
+
+
+@pytest.mark.parametrize("step", ["forward", "survey-1", "survey-0", "fit-0", "fit-1"])
+@pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")], ids=repr)
+def test_the_same_command_goes_on_and_gives_the_same_files(step, fault, run, dense_folder, reference, tmp_path):
+    save_file, written = scratch.save_file, []
+
+    def failing(tensors, path, *more):
+        save_file(tensors, path, *more)
+        if f"{step}.step" in path.name:
+            raise fault
+        written.extend(re.findall(r"[\w-]+(?=\.step)", path.name))
+
+    command = ("compress", dense_folder, "-o", tmp_path / "out", *FLAGS)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scratch, "save_file", failing)
+        code, _, err = run(*command)
+        assert code and (isinstance(fault, KeyboardInterrupt) or "No space left" in err)
+        assert [path.name for path in tmp_path.iterdir()] == ["out.unfinished"]
+        with pytest.raises(blrinfer.BlrinferError, match="not a model's folder"):
+            blrinfer.load(tmp_path / "out.unfinished")
+        assert "with another seed" in run(*command, "--seed", 1)[2]
+        step = "none"
+        assert run(*command)[0] == 0
+    assert written == ["windows", "forward", "survey-1", "survey-0", "fit-0", "fit-1"]
+    assert files(tmp_path / "out") == files(reference) and len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_kill_while_the_checkpoint_is_written(run, dense_folder, tmp_path):
+    command = ("compress", dense_folder, "-o", tmp_path / "out", "--scratch-dir", tmp_path / "disk", *FLAGS)
+    kill = "import os, sys, blrinfer.cli, transformers as t; t.GenerationConfig.save_pretrained = lambda *_: os.kill(0 "
+    done = launch(sys.executable, "-c", kill + "+ os.getpid(), 9); blrinfer.cli.main(sys.argv[1:])", *command)
+    assert done.returncode == -signal.SIGKILL and not list(tmp_path.rglob("config.json"))
+    assert (tmp_path / "disk/out.unfinished/fit-1.step").exists()
+    code, _, err = run(*command)
+    assert code == 0 and "Going on" in err and "Survey" not in err
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["disk", "out"] and not files(tmp_path / "disk")
+    assert tiny.logits(blrinfer.load(tmp_path / "out")).isfinite().all()
+
+
+def test_two_runs_cannot_share_a_folder(tmp_path):
+    with (
+        scratch.resumable(tmp_path / "work", {}, scratch.ALONE),
+        pytest.raises(blrinfer.BlrinferError, match="another run is at work"),
+        scratch.resumable(tmp_path / "work", {}, scratch.ALONE),
+    ):
+        pass
+
+
+def test_two_processes_give_what_one_does(run, dense_folder, reference, text_file, tmp_path):
+    done = launch(*TORCHRUN, "compress", dense_folder, "-o", tmp_path / "out", *FLAGS)
+    assert done.returncode == 0 and done.stdout.count("Saved") == 1, done.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]
+    assert report_of(tmp_path / "out")["calibration_sha256"] == report_of(reference)["calibration_sha256"]
+    one, two, dense = (tiny.logits(blrinfer.load(folder)) for folder in (reference, tmp_path / "out", dense_folder))
+    assert (one - two).norm() < 0.02 * (one - dense).norm()
+
+    command = ("eval", reference, "--baseline", dense_folder, "--text", text_file, "--device", "cpu", "--json")
+    shared, alone = json.loads(launch(*TORCHRUN, *command).stdout), json.loads(run(*command)[1])
+    for figure in ("tokens", "perplexity", "perplexity_standard_error", "kl_divergence"):
+        assert shared[figure] == pytest.approx(alone[figure], rel=1e-5)
+
+
+@pytest.mark.parametrize("command", ["compress", "eval"])
+def test_a_small_cap_is_refused_with_a_figure_that_is_enough(command, run, dense_folder, text_file, tmp_path):
+    flags = ("-o", tmp_path / "out", *FLAGS) if command == "compress" else ("--text", text_file, "--device", "cpu")
+    code, _, err = run(command, dense_folder, *flags, "--max-gpu-memory", "1MB")
+    assert code == 1 and not any(tmp_path.iterdir())
+    assert run(command, dense_folder, *flags, "--max-gpu-memory", re.search("needs (.*?B)", err)[1])[0] == 0
+
+
+def test_too_little_disk_is_refused_at_the_start(run, dense_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda path: SimpleNamespace(free=10**5 if path.parent.name == "disk" else 10**9)
+    )
+    code, _, err = run("compress", dense_folder, "-o", tmp_path / "out", "--scratch-dir", tmp_path / "disk", *FLAGS)
+    assert code == 1 and "scratch disk" in err and "Sampling" not in err and not files(tmp_path / "disk")
+
+
+def test_dry_run_needs_the_config_alone(run, dense_folder, reference, tmp_path):
+    shutil.copy(dense_folder / "config.json", tmp_path)
+    code, out, _ = run("compress", tmp_path, "--dry-run", *FLAGS)
+    assert code == 0 and "Scratch disk" in out and "roughly" in out and list(files(tmp_path)) == ["config.json"]
+    assert parse_size(re.search("-> (.*?B)", out)[1], "") == pytest.approx(report_of(reference)["bytes"], rel=0.02)
+
+
+def llama_3_8b(blocks=32):
+    sizes = {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=blocks, dtype=torch.bfloat16)
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def test_plan_for_a_model_larger_than_the_gpu(monkeypatch):
+    monkeypatch.setattr(planning, "bfloat16_pays", lambda *_: True)
+    small, large = (Room(torch.device("cuda"), gibibytes * 2**30) for gibibytes in (12, 78))
+    plan, roomy = (planning.plan_conversion(llama_3_8b(), Settings(), room) for room in (small, large))
+    assert plan.least_bytes == planning.plan_conversion(llama_3_8b(2), Settings(), small).least_bytes < small.bytes
+    assert plan.scratch_bytes < 50e9 and plan.home.type == "cpu"
+    assert plan.sampling.resident < 32 and plan.sampling.length < 1024
+    assert roomy.sampling == (32, 1024, 136) and roomy.home.type == "cuda"
+
+
+def test_windows_of_short_texts_where_long_ones_would_take_hours(run, dense_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(planning, "_MOST_SAMPLING_SECONDS", 0)
+    code, _, err = run("compress", dense_folder, "-o", tmp_path, *FLAGS, "--seq-len", 50)
+    assert code == 0 and "texts of 25 tokens" in err and report_of(tmp_path)["calibration_windows"] == [40, 50]

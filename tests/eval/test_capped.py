@@ -1,0 +1,46 @@
+import weakref
+
+import pytest
+import torch
+
+import blrinfer
+from blrinfer.eval.capped import evaluate_within, least_bytes
+from blrinfer.eval.quality import evaluate
+from blrinfer.models.footprint import footprint
+from blrinfer.models.memory import HOST, Room
+from blrinfer.models.streaming import Streamed, opened
+from blrinfer.sizes import parse_size
+from tests import tiny
+
+
+@pytest.mark.parametrize("spare", [0, 10**9])
+@pytest.mark.parametrize("name", tiny.CONFIGS)
+def test_a_block_at_a_time_scores_as_whole_models_do(name, spare, tmp_path):
+    dense, windows = tiny.model(name), torch.randint(96, (7, 40))
+    blrinfer.compress(dense, 0.5, **tiny.QUICK).save_pretrained(tmp_path)
+    room = Room(HOST, least_bytes([footprint(dense, HOST)] * 2, 40) + spare)
+    with opened(tmp_path) as model:
+        found = evaluate_within(room, [model, Streamed.of(dense)], windows)
+    assert found == pytest.approx(evaluate(blrinfer.load(tmp_path), windows, dense), rel=1e-5)
+
+
+def test_blocks_are_let_go_as_the_next_ones_come(dense_folder, monkeypatch):
+    block, alive, counts = Streamed.block, weakref.WeakSet(), []
+
+    def counted(*arguments):
+        alive.add(found := block(*arguments))
+        counts.append(len(alive))
+        return found
+
+    monkeypatch.setattr(Streamed, "block", counted)
+    with opened(dense_folder) as model:
+        assert all(parameter.is_meta for parameter in model.blocks.parameters())
+        evaluate_within(Room(HOST, 1e9), [model, model], torch.randint(96, (3, 8)))
+    assert set(counts) == {1}
+
+
+def test_sizes():
+    assert [parse_size(size, "") for size in ("8GB", "1.5 gib", "300mb", 7)] == [8 * 10**9, 3 * 2**29, 3 * 10**8, 7]
+    for size in ("8", "-1GB", "0GB", "GB", 0, 1.5):
+        with pytest.raises(blrinfer.BlrinferError, match="--cap takes a size"):
+            parse_size(size, "--cap")
