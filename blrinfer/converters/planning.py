@@ -28,6 +28,7 @@ _STREAMED_BYTES_A_SECOND = 5e9
 _SECONDS_A_BLOCK = 5e-4
 _MOST_SAMPLING_SECONDS = 300
 _SHORTEST_TEXT = 16
+_MARGIN = 1.1  # over the bytes of live tensors, for gaps between them and the solvers' workspaces
 
 
 class Sampling(NamedTuple):
@@ -54,7 +55,7 @@ def _block_bytes(size: Footprint, tokens: int, itemsize: int) -> int:
     weights, linear = 4 * size.block, 4 * sum(map(math.prod, size.layers))
     moments, largest = 4 * sum(height**2 for height, _ in size.layers), 4 * size.widest**2
     activations = tokens * (8 * size.widest * itemsize + 60 * size.hidden)
-    return int(weights + max(3.5 * linear + moments + 6 * largest, 10 * linear + moments + activations))
+    return int(_MARGIN * (weights + max(3 * linear + moments + 6 * largest, 7.5 * linear + activations)))
 
 
 def _sampling(
@@ -98,9 +99,10 @@ def plan_conversion(model: Any, settings: Settings, room: Room, processes: int =
     count, held_out = 0 if settings.calibration == "none" else count, max(1, min(8, count // 8))
 
     batch = max(length, min(batch_tokens(device, size.hidden), count * length))
-    block = _block_bytes(size, batch, itemsize)
+    # BLAST holds the roots of whole moments as well as those of its tiles.
+    block = _block_bytes(size, batch, itemsize) * (9 if settings.structure == "blast" else 8) // 8
     ends = size.ends * size.itemsize + 8 * ROWS_AT_ONCE * size.vocabulary
-    head = ends + size.vocabulary * (2 * size.hidden + 18 * length) + 8 * size.block
+    head = ends + size.vocabulary * (2 * size.hidden + 3 * length * itemsize) + 8 * size.block
     least = max(LIBRARY_BYTES + max(block, head), least_bytes([size, size], length))
     stream = -(-count // processes) * length * size.hidden
     home = device if least + 5 * 4 * stream <= 0.9 * room.bytes else HOST

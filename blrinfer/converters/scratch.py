@@ -43,7 +43,7 @@ class Scratch:
 
     def put_stream(self, name: str, stream: Tensor) -> None:
         with writing(self._stream(name)) as path:
-            save_file({"stream": stream}, path)
+            save_file({"stream": stream.cpu()}, path)
 
     def stream(self, name: str, device: torch.device) -> Tensor:
         with safe_open(self._stream(name), "pt") as file:
@@ -63,7 +63,7 @@ class Scratch:
         self._team.wait()
         if self._team.leads_machine:
             with writing(self._step(step), self._team.index) as path:
-                stored = {name: tensor.contiguous() for name, tensor in (tensors or {}).items()}
+                stored = {name: tensor.cpu().contiguous() for name, tensor in (tensors or {}).items()}
                 save_file(stored, path, {"notes": json.dumps(notes)})
         self._team.wait()
 

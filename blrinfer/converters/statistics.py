@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from blrinfer.converters.blocks import Runner, watching
+from blrinfer.eval.quality import ROWS_AT_ONCE
 from blrinfer.models.walk import dense_layers
 
 
@@ -121,8 +122,12 @@ def loss_gradient(runner: Runner, tokens: Tensor, hidden: Tensor) -> Tensor:
     def one_window(window: Tensor, part: Tensor) -> Tensor:
         part = part.to(runner.device).detach().requires_grad_()
         with torch.enable_grad():
-            logits = runner.logits(window, part)[0, :-1].float()
-            loss = nn.functional.cross_entropy(logits, window[0, 1:].to(runner.device), reduction="sum")
-        return torch.autograd.grad(loss, part)[0].to(runner.scratch_dtype)
+            logits = runner.logits(window, part)
+        # By hand, because autograd would hold four float32 copies of the logits.
+        pull, labels = torch.zeros_like(logits), window[0, 1:, None].to(runner.device)
+        rows = (side.split(ROWS_AT_ONCE) for side in (logits.detach()[0, :-1], labels, pull[0, :-1]))
+        for ours, wanted, out in zip(*rows, strict=True):
+            out.copy_(ours.softmax(-1, dtype=torch.float32).scatter_add_(1, wanted, -torch.ones_like(wanted).float()))
+        return torch.autograd.grad(logits, part, pull)[0].to(runner.scratch_dtype)
 
     return runner.stream(map(one_window, tokens.split(1), hidden.split(1)), len(tokens))

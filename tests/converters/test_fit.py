@@ -9,7 +9,7 @@ from blrinfer.converters.allocate import allocate, options
 from blrinfer.converters.blocks import Runner
 from blrinfer.converters.drift import corrected
 from blrinfer.converters.neurons import sort_neurons
-from blrinfer.converters.statistics import backward_pass, trace
+from blrinfer.converters.statistics import backward_pass, loss_gradient, trace
 from blrinfer.converters.storing import packed
 from blrinfer.converters.tiles import LayerFit, fit_together
 from blrinfer.converters.trainable import TrainableTiles
@@ -103,3 +103,11 @@ def test_neurons_are_sorted_only_where_that_changes_nothing(position_matters):
     done = sort_neurons(runner, 0, block, wiring, statistics, hidden)
     assert [reordering.consumer for reordering in done] == ([] if position_matters else ["mlp.down_proj"])
     torch.testing.assert_close(runner.run(0, block, hidden), before)
+
+
+def test_the_gradient_at_the_last_block_is_autograds():
+    runner, tokens = Runner(Streamed.of(tiny.model()), torch.device("cpu"), 16), torch.randint(96, (3, 16))
+    hidden = torch.randn(3, 16, 64, requires_grad=True)
+    logits = runner.logits(tokens, hidden)[:, :-1].flatten(0, 1)
+    torch.nn.functional.cross_entropy(logits, tokens[:, 1:].flatten(), reduction="sum").backward()
+    torch.testing.assert_close(loss_gradient(runner, tokens, hidden), hidden.grad)
