@@ -24,6 +24,14 @@ CONFIGS = {
     "neox": lambda: transformers.GPTNeoXConfig(**_LLAMA | {"num_key_value_heads": 4}),
     "gpt2": lambda: transformers.GPT2Config(**_COMMON, n_embd=64, n_layer=2, n_head=4, n_positions=128),
 }
+MORE_CONFIGS = {
+    "mistral": lambda: transformers.MistralConfig(**_LLAMA, sliding_window=16),
+    "qwen3": lambda: transformers.Qwen3Config(**_LLAMA, head_dim=24),
+    "gemma": lambda: transformers.GemmaConfig(**_LLAMA, head_dim=16),
+    "gemma2": lambda: transformers.Gemma2Config(**_LLAMA, head_dim=16, sliding_window=16),
+    "opt": lambda: transformers.OPTConfig(**_LLAMA, ffn_dim=184, word_embed_proj_dim=48, init_std=0.1),
+    "mixtral": lambda: transformers.MixtralConfig(**_LLAMA, num_local_experts=4),
+}
 QUICK = {"samples": 16, "seq_len": 32, "device": "cpu", "progress": False}
 
 
@@ -40,7 +48,7 @@ def model(name="llama", dtype=torch.float32):
     """Its weights have falling spectra and its biases are not zero, as after training."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(1)
-        built = transformers.AutoModelForCausalLM.from_config(CONFIGS[name]()).eval()
+        built = transformers.AutoModelForCausalLM.from_config((CONFIGS | MORE_CONFIGS)[name]()).eval()
         for key, parameter in built.named_parameters():
             if key.endswith("bias"):
                 parameter.normal_(std=0.1)

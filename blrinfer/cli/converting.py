@@ -39,6 +39,13 @@ def compress(
     device: Device = None,
     recipe: Annotated[Path | None, Option(help="A TOML file with a structure, a grid, exclusions or ranks.")] = None,
     overwrite: Overwrite = False,
+    factor_dtype: Annotated[
+        str, Option(help="int8, fp8, int4, or auto: the model's type, or with --max-size the best for each layer.")
+    ] = "auto",
+    embedding_dtype: Annotated[str, Option(help="int8, float, or auto: int8 where --max-size is tight.")] = "auto",
+    max_size: Annotated[
+        str | None, Option(metavar="SIZE", help="Make the best model whose files fit, such as 5GB.")
+    ] = None,
     max_gpu_memory: Cap = None,
     scratch_dir: Annotated[
         Path | None, Option(help="Where to keep files while it works. Default: beside the output.")
@@ -51,7 +58,12 @@ def compress(
     from blrinfer.converters.to_folder import compress_to
 
     windows = {"calibration": calibration, "samples": samples, "seq_len": seq_len, "seed": seed}
-    settings = Settings.asked(share, structure, grid, recipe, **windows)
+    sizes = {
+        "factor_dtype": factor_dtype,
+        "embedding_dtype": embedding_dtype,
+        "max_size": parse_size(max_size, "--max-size"),
+    }
+    settings = Settings.asked(share, structure, grid, recipe, **windows, **sizes)
     output = output or Path(f"{Path(model).resolve().name}-blr")
     if dry_run:
         _print_estimate(model, settings, device, cap)
@@ -66,7 +78,7 @@ def _print_estimate(model: str, settings: Any, device: str | None, cap: int | No
     minutes, on_device = max(1, round(found["seconds"] / 60)), found["device_bytes"]
     table(
         [
-            ("Keep", f"{found['keep']:.4f} of the blocks' linear weights"),
+            ("Keep", f"{'at most ' * bool(settings.max_size)}{found['keep']:.4f} of the blocks' linear weights"),
             ("Size", f"{size(found['dense_bytes'])} -> {size(found['bytes'])}, embeddings included"),
             ("GPU memory", "none, on the CPU" if on_device is None else f"{size(on_device)} at the least"),
             ("Host memory", f"about {size(found['host_bytes'])}"),

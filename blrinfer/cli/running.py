@@ -42,7 +42,7 @@ def generate(
 
 
 def _layer_row(layer: dict[str, Any]) -> tuple[str, ...]:
-    head = (layer["name"], "x".join(map(str, layer["shape"])), f"{layer['keep']:.3f}")
+    head = (layer["name"], "x".join(map(str, layer["shape"])), f"{layer['keep']:.3f}", layer.get("storage", "float"))
     if layer["kind"] == "dense":
         return (*head, "dense", "", "")
     ranks = [rank for row in layer["ranks"] for rank in row]
@@ -59,7 +59,7 @@ def inspect(folder: Checkpoint, as_json: Json = False) -> None:
     if as_json:
         print(json.dumps(found))
         return
-    table([("Layer", "Out x in", "Keep", "Grid", "Tiles", "Ranks"), *map(_layer_row, found["layers"])])
+    table([("Layer", "Out x in", "Keep", "Storage", "Grid", "Tiles", "Ranks"), *map(_layer_row, found["layers"])])
     print()
     table(
         [

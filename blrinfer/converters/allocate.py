@@ -18,6 +18,10 @@ class Options(NamedTuple):
     ranks: list[int]
     values: Tensor
     losses: Tensor
+    others: dict[str, "Options"] | None = None  # in each storage, where there is a choice
+
+    def stored_as(self, storage: str) -> "Options":
+        return self.others[storage] if self.others else self
 
 
 class Allocation(NamedTuple):
@@ -38,19 +42,25 @@ def options(spectrum: Tensor, height: int, width: int, alignment: int, pivoted: 
     return Options([*ranks, DENSE], torch.tensor(values).double(), torch.cat([discarded, discarded.new_zeros(1)]))
 
 
+def with_noise(tile: Options, factored: float, dense: float) -> Options:
+    """The options with the loss that rounding adds. An empty tile has nothing to round."""
+    noise = [0.0 if rank == 0 else dense if rank == DENSE else factored for rank in tile.ranks]
+    return tile._replace(losses=tile.losses + torch.tensor(noise, dtype=torch.float64))
+
+
 def dense_values(height: int, width: int, alignment: int) -> int:
     """The most that a dense tile stores: one of its sides is padded to the alignment."""
     return max(-(-height // alignment) * alignment * width, -(-width // alignment) * alignment * height)
 
 
-def _padded(tiles: Sequence[Options]) -> tuple[Tensor, Tensor]:
+def padded(tiles: Sequence[Options]) -> tuple[Tensor, Tensor]:
     values = pad_sequence([tile.values for tile in tiles], batch_first=True, padding_value=torch.inf)
     return values, pad_sequence([tile.losses for tile in tiles], batch_first=True)
 
 
 def cheapest(tiles: Sequence[Options]) -> Callable[[float], tuple[Tensor, Tensor]]:
     """A function from a price to the values and the loss of each tile's best choice."""
-    values, losses = _padded(tiles)
+    values, losses = padded(tiles)
 
     def at(price: float) -> tuple[Tensor, Tensor]:
         chosen = (losses + price * values).argmin(1, keepdim=True)
@@ -69,7 +79,7 @@ def least_price(affordable: Callable[[float], bool]) -> float:
 
 def allocate(tiles: Sequence[Options], budget: float) -> Allocation:
     """The choice for each tile that has the least total loss within the budget, to within one tile's step."""
-    values, losses = _padded(tiles)
+    values, losses = padded(tiles)
 
     def at(price: float) -> Tensor:
         return (losses + price * values).argmin(1, keepdim=True)

@@ -45,6 +45,9 @@ def compress(
     progress: bool = True,
     recipe: str | os.PathLike[str] | None = None,
     example_inputs: Example | list[Example] | None = None,
+    factor_dtype: str = "auto",
+    embedding_dtype: str = "auto",
+    max_size: str | int | None = None,
     max_gpu_memory: str | int | None = None,
     scratch_dir: str | os.PathLike[str] | None = None,
 ) -> Any:
@@ -69,6 +72,11 @@ def compress(
         recipe: A TOML file with a structure, a grid, layers to leave out, or ranks. Arguments override it.
         example_inputs: What any other module calibrates on: a tensor, a tuple of arguments or a dict of keywords,
             or a list of such batches.
+        factor_dtype: "int8", "fp8" or "int4" for every layer. "auto" is the model's own type, or with `max_size`
+            the best for each layer.
+        embedding_dtype: "int8" for the embeddings and the head, or "float". "auto" is int8 with a `max_size` under
+            nine tenths of the source.
+        max_size: A cap on all the checkpoint's files, in bytes or as "5GB". Then keep has no default, and is a cap.
         max_gpu_memory: A cap on the device's memory, in bytes or as "8GB". A result that is larger than the cap, or
             than what is free, comes back on the CPU.
         scratch_dir: Where to keep files while it works: by default the system's temporary folder.
@@ -77,7 +85,12 @@ def compress(
     is not a transformers model has them in `result.quantization_config.report`.
     """
     windows = {"calibration": os.fspath(calibration), "samples": samples, "seq_len": seq_len, "seed": seed}
-    settings = Settings.asked(keep, structure, grid, recipe, **windows)
+    sizes = {
+        "factor_dtype": factor_dtype,
+        "embedding_dtype": embedding_dtype,
+        "max_size": parse_size(max_size, "max_size"),
+    }
+    settings = Settings.asked(keep, structure, grid, recipe, **windows, **sizes)
     room = room_on(pick_device(device), parse_size(max_gpu_memory, "max_gpu_memory"))
     if isinstance(model, nn.Module):
         check_structure(model, settings.recipe)

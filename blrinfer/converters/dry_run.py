@@ -47,7 +47,7 @@ def dry_run(source: str, settings: Settings, device: str | None, cap: int | None
     (stored, dense), on_cpu = linear_values(model, settings), room.device.type == "cpu"
     streams = 5 * 4 * plan.samples * plan.length * size.hidden if plan.home.type == "cpu" else 0
     # On a GPU a block's finished fits rest on the host, which is about half of the device's need.
-    host = _PROCESS_BYTES + size.ends * size.itemsize + streams + plan.least_bytes // (1 if on_cpu else 2)
+    host = _PROCESS_BYTES + size.end_bytes + streams + plan.least_bytes // (1 if on_cpu else 2)
     return {
         "device": str(room.device),
         "keep": stored / dense,

@@ -1,6 +1,7 @@
 """The last pass, for one block: fit its layers in the order they run, refine them together, and pack them."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -81,9 +82,9 @@ class Fitter:
                 targets = {n: corrected(w, inputs, errors.pop(n), method.input_damping) for n, w in targets.items()}
             else:
                 inputs = statistics.inputs[names[0]]
+            start = partial(start_fit, self.settings, runner.hidden_size)
             return {
-                name: start_fit(self.settings, runner.hidden_size, target, statistics.gradients.pop(name), inputs)
-                for name, target in targets.items()
+                n: start(w, statistics.gradients.pop(n), inputs, survey.storages.get(n)) for n, w in targets.items()
             }
 
         fits, loss = {}, 0.0

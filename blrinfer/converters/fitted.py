@@ -1,12 +1,13 @@
 """The compressed model as it grows, a block at a time. Its new layers stay in the scratch folder."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from blrinfer.converters.neurons import Reordering
 from blrinfer.converters.scratch import Scratch
+from blrinfer.models.embeddings import in_8_bits, swap_embeddings
 from blrinfer.models.layer import CompressedLinear
 from blrinfer.models.records import swap_in
 from blrinfer.models.streaming import Streamed
@@ -23,10 +24,22 @@ class Fitted:
     def _read(self, name: str) -> Tensor:
         return self._scratch.tensor(self._steps[name], name) if name in self._steps else self._source.read(name)
 
+    def round_embeddings(self) -> None:
+        model, rounded = self.model.outline, {}
+        old = [layer.weight for layer in (model.get_input_embeddings(), model.get_output_embeddings())]
+        swap_embeddings(model)
+        for weight, layer in zip(old, (model.get_input_embeddings(), model.get_output_embeddings()), strict=True):
+            if id(weight) not in rounded:
+                levels, scales = in_8_bits(weight)
+                rounded[id(weight)] = nn.Parameter(levels, False), scales
+            layer.weight, layer.scales = rounded[id(weight)][0], nn.Parameter(rounded[id(weight)][1].clone())
+
     def has(self, index: int) -> bool:
         return self._scratch.done(f"fit-{index}")
 
-    def write(self, index: int, layers: Mapping[str, nn.Module], mlps: list[Reordering], spare: float) -> None:
+    def write(
+        self, index: int, layers: Mapping[str, nn.Module], mlps: list[Reordering], spare: Sequence[float]
+    ) -> None:
         """`spare` is what the budget has left over after this block."""
         full, short = f"{self.model.path}.{index}.", f"{self._prefix}.{index}."
         tensors: dict[str, Tensor] = {}
@@ -40,7 +53,7 @@ class Fitted:
         notes = {"names": list(tensors), "layers": records, "reordered": reordered, "spare": spare}
         self._scratch.finish(f"fit-{index}", tensors, **notes)
 
-    def take(self, index: int) -> float:
+    def take(self, index: int) -> Sequence[float]:
         """Put a block that has been written into the model. Gives its `spare`."""
         notes = self._scratch.notes(step := f"fit-{index}")
         swap_in(self.model.outline, notes["layers"], notes["reordered"])

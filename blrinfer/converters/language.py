@@ -1,6 +1,7 @@
 """A language model's converter from end to end: calibrate, survey, allocate, fit, and measure what was lost."""
 
 import hashlib
+import math
 import warnings
 from typing import Any
 
@@ -17,6 +18,7 @@ from blrinfer.converters.planning import Plan
 from blrinfer.converters.report import described
 from blrinfer.converters.scratch import Scratch
 from blrinfer.converters.settings import Settings
+from blrinfer.converters.sizing import bytes_for_layers, embedding_savings
 from blrinfer.converters.source import check_finite
 from blrinfer.converters.spending import Spender
 from blrinfer.converters.survey import BlockSurvey, survey, survey_weights
@@ -29,11 +31,14 @@ from blrinfer.progress import say, track
 from blrinfer.team import ALONE, Team
 
 
-def _allocate(runner: Runner, surveys: list[BlockSurvey], settings: Settings) -> tuple[list[BlockSurvey], Fitter]:
+def _allocate(
+    runner: Runner, surveys: list[BlockSurvey], settings: Settings, most_bytes: float = math.inf
+) -> tuple[list[BlockSurvey], Fitter]:
     sizes = [{n: weight_of(layer).numel() for n, layer in dense_layers(block).items()} for block in runner.blocks]
     fitted = sum(block[name] for block, found in zip(sizes, surveys, strict=True) for name in found.options)
-    surveys, budget = budget_for(surveys, sum(sum(block.values()) for block in sizes), fitted, settings)
-    return surveys, Fitter(runner, Spender(settings, budget, runner.source.dtype))
+    total, dtype = sum(sum(block.values()) for block in sizes), runner.source.dtype
+    surveys, budget = budget_for(surveys, total, fitted, settings, most_bytes, dtype.itemsize)
+    return surveys, Fitter(runner, Spender(settings, budget, dtype))
 
 
 def _fit_without_data(runner: Runner, tokens: Tensor, settings: Settings, result: Fitted, progress: bool) -> None:
@@ -46,9 +51,17 @@ def _fit_without_data(runner: Runner, tokens: Tensor, settings: Settings, result
             budget.go_past(index, result.take(index))
 
 
-def _fit(runner: Runner, tokens: Tensor, settings: Settings, scratch: Scratch, result: Fitted, progress: bool) -> None:
+def _fit(
+    runner: Runner,
+    tokens: Tensor,
+    settings: Settings,
+    most_bytes: float,
+    scratch: Scratch,
+    result: Fitted,
+    progress: bool,
+) -> None:
     """The streams are never saved. A run that goes on gets them again from the blocks that are finished."""
-    surveys, fitter = _allocate(runner, survey(runner, tokens, settings, scratch, progress), settings)
+    surveys, fitter = _allocate(runner, survey(runner, tokens, settings, scratch, progress), settings, most_bytes)
     budget = fitter.spender.budget
     dense = hidden = runner.embed(tokens)
     with runner.without_ends():
@@ -97,14 +110,17 @@ def convert(
             "perplexity runs to thousands or millions. The default calibration needs no data set either",
             stacklevel=2,
         )
+    most_bytes, result = bytes_for_layers(model.outline, tokenizer, settings), Fitted(model, scratch)
+    if embedding_savings(model.outline, settings):
+        result.round_embeddings()
     with held_to(plan.room):
-        windows, result = _windows(model, tokenizer, settings, plan, scratch, team, progress), Fitted(model, scratch)
+        windows = _windows(model, tokenizer, settings, plan, scratch, team, progress)
         runner = Runner(model, plan.room.device, plan.length, plan.home, team)
         settings = settings.for_tokens(windows.calibration.numel(), runner.hidden_size)
-        if settings.keep < 1 and settings.calibration == "none":
+        if settings.changes_layers and settings.calibration == "none":
             _fit_without_data(runner, windows.held_out, settings, result, progress)
-        elif settings.keep < 1:
-            _fit(runner, team.share(windows.calibration), settings, scratch, result, progress)
+        elif settings.changes_layers:
+            _fit(runner, team.share(windows.calibration), settings, most_bytes, scratch, result, progress)
         del runner
         more = {
             "calibration_windows": list(windows.calibration.shape),

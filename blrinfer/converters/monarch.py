@@ -18,7 +18,8 @@ def _joined(tiles: Sequence[Options]) -> Options:
     shared = [*range(count), -1]
     values = torch.stack([tile.values[shared] for tile in tiles]).sum(0)
     losses = torch.stack([tile.losses[shared] for tile in tiles]).sum(0)
-    return Options([*tiles[0].ranks[:count], DENSE], values, losses)
+    others = {storage: _joined([tile.stored_as(storage) for tile in tiles]) for storage in tiles[0].others or ()}
+    return Options([*tiles[0].ranks[:count], DENSE], values, losses, others or None)
 
 
 class MonarchFit(LayerFit):

@@ -11,11 +11,18 @@ from blrinfer.converters.examples import Examples
 from blrinfer.converters.modules import ModuleFitter
 from blrinfer.converters.report import described
 from blrinfer.converters.settings import Settings
+from blrinfer.errors import BlrinferError
 from blrinfer.eval.examples import output_error
 from blrinfer.eval.images import classify
 from blrinfer.models.families import family_of
 from blrinfer.models.modules import as_compressed
 from blrinfer.models.walk import base_of, copy_module, replace_layer, unshare, weight_of, working_copy
+
+
+def _trainable(layer: nn.Module) -> nn.Module:
+    for parameter in layer.parameters():
+        parameter.requires_grad_(parameter.is_floating_point())
+    return layer
 
 
 def _quality(result: nn.Module, model: nn.Module, examples: Examples, device: torch.device) -> dict[str, Any]:
@@ -36,16 +43,18 @@ def convert_module(
     model: nn.Module, examples: Examples, settings: Settings, device: torch.device, progress: bool
 ) -> Any:
     """The compressed module, where the source is."""
+    if settings.max_size is not None or settings.embedding_dtype == "int8":
+        raise BlrinferError("--max-size and --embedding-dtype are for language models; use --keep and --factor-dtype")
     if settings.calibration == "none":
         warnings.warn("without calibration the tiles are plain SVDs, which lose far more quality", stacklevel=2)
     result = copy_module(model, None)
     base = base_of(result)
-    if settings.keep < 1:
+    if settings.changes_layers:
         calibration = [] if settings.calibration == "none" else examples.calibration
         fitter = ModuleFitter(model, calibration, settings, device, progress)
         layers = fitter.run(family_of(model) == "image", lambda name: weight_of(base.get_submodule(name)).dtype)
         for name, layer in layers.items():
-            replace_layer(base, name, layer.to(weight_of(base.get_submodule(name)).device).requires_grad_())
+            replace_layer(base, name, _trainable(layer.to(weight_of(base.get_submodule(name)).device)))
     unshare(result, model)
     records = described(result, model, settings, {}, {"calibration_batches": len(examples.calibration)})
     if isinstance(result, PreTrainedModel):

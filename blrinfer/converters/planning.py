@@ -8,11 +8,13 @@ import torch
 from blrinfer.converters.blocks import batch_tokens
 from blrinfer.converters.sampling import HOST_CACHE_BYTES, sequence_bytes
 from blrinfer.converters.settings import Settings
+from blrinfer.converters.sizing import bytes_for_layers, embedding_savings
 from blrinfer.converters.source import check_dense, check_structure
 from blrinfer.errors import BlrinferError
 from blrinfer.eval.capped import least_bytes
 from blrinfer.eval.quality import ROWS_AT_ONCE
 from blrinfer.eval.text import window_length
+from blrinfer.formats.quantized import bytes_a_value
 from blrinfer.models.checkpoint import Source, load_config, stored_skeleton
 from blrinfer.models.devices import bfloat16_pays
 from blrinfer.models.families import family_of
@@ -62,7 +64,7 @@ def _sampling(
     config: Any, size: Footprint, windows: int, length: int, room: float, most_resident: int
 ) -> tuple[float, Sampling]:
     """The seconds and the plan for the longest texts that take minutes. A step costs the same at any batch."""
-    block, piece = size.block * size.itemsize, length
+    block, piece = size.block_bytes, length
 
     def timed(resident: int) -> tuple[float, Sampling]:
         texts, cache = windows * -(-length // piece), room - min(size.blocks, resident + 1) * block
@@ -101,25 +103,26 @@ def plan_conversion(model: Any, settings: Settings, room: Room, processes: int =
     batch = max(length, min(batch_tokens(device, size.hidden), count * length))
     # BLAST holds the roots of whole moments as well as those of its tiles.
     block = _block_bytes(size, batch, itemsize) * (9 if settings.structure == "blast" else 8) // 8
-    ends = size.ends * size.itemsize + 8 * ROWS_AT_ONCE * size.vocabulary
+    ends = size.end_bytes + 8 * ROWS_AT_ONCE * size.vocabulary
     head = ends + size.vocabulary * (2 * size.hidden + 3 * length * itemsize) + 8 * size.block
     least = max(LIBRARY_BYTES + max(block, head), least_bytes([size, size], length))
     stream = -(-count // processes) * length * size.hidden
     home = device if least + 5 * 4 * stream <= 0.9 * room.bytes else HOST
 
     # A CPU maps the weights from their files, and holds no more of them than would raise its peak.
-    most = min(size.blocks, least // (size.block * size.itemsize)) if on_cpu else size.blocks
+    most = min(size.blocks, least // (size.block_bytes)) if on_cpu else size.blocks
     spare = room.bytes - LIBRARY_BYTES - ends
-    spare = min(spare, HOST_CACHE_BYTES + (most + 1) * size.block * size.itemsize) if on_cpu else spare
+    spare = min(spare, HOST_CACHE_BYTES + (most + 1) * size.block_bytes) if on_cpu else spare
     seconds, sampling = _sampling(model.config, size, -(-(count + held_out) // processes), length, spare, most)
 
     # A block's gradients make way for its fitted layers. Weights with more than two axes are rearranged on disk.
     stored, linear = linear_values(model, settings)
     gradients = (size.blocks + 2) * count * length * size.hidden * itemsize
-    fitted = stored * model.dtype.itemsize
+    itemsize = model.dtype.itemsize
+    fitted = min(stored * bytes_a_value(settings.storages[0], itemsize), bytes_for_layers(model, None, settings))
     rearranged = sum(parameter.nbytes for parameter in model.parameters() if parameter.dim() > 2)
-    scratch = int(max(gradients, fitted) + 2 * size.block * size.itemsize + rearranged)
-    output = tensor_bytes(model) - int((linear - stored) * model.dtype.itemsize)
+    scratch = int(max(gradients, fitted) + 2 * size.block_bytes + rearranged)
+    output = tensor_bytes(model) - embedding_savings(model, settings) - int(linear * itemsize - fitted)
     return Plan(room, count, held_out, length, least, scratch, output, home, sampling, seconds)
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 from blrinfer.converters.settings import Settings
 from blrinfer.eval.text import source_name
+from blrinfer.formats.quantized import FLOAT
+from blrinfer.models.embeddings import Int8Embedding
 from blrinfer.models.plugin import BlrinferConfig
 from blrinfer.models.records import FORMAT_VERSION, layer_records
 from blrinfer.models.summary import summarize, tensor_bytes
@@ -17,6 +19,8 @@ def described(
         "source": getattr(source, "name_or_path", ""),
         "keep": summarize(result)["keep"],
         "structure": settings.structure,
+        "factor_dtype": settings.factor_dtype,
+        "max_size": settings.max_size,
         "seed": settings.seed,
         "calibration": source_name(settings.calibration),
         "dense_bytes": tensor_bytes(source),
@@ -24,4 +28,7 @@ def described(
         **more,
     }
     layers = layer_records(result)
-    return BlrinferConfig(format_version=FORMAT_VERSION, layers=layers, reordered=reordered, report=report)
+    embeddings = "int8" if any(isinstance(module, Int8Embedding) for module in result.modules()) else FLOAT
+    return BlrinferConfig(
+        format_version=FORMAT_VERSION, layers=layers, reordered=reordered, embeddings=embeddings, report=report
+    )

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from blrinfer.converters.unfinished import check_run, note_run, writing
 from blrinfer.errors import BlrinferError, CannotWrite
+from blrinfer.models.memory import trim_host_memory
 from blrinfer.sizes import size
 from blrinfer.team import ALONE, Team
 
@@ -65,6 +66,7 @@ class Scratch:
             with writing(self._step(step), self._team.index) as path:
                 stored = {name: tensor.cpu().contiguous() for name, tensor in (tensors or {}).items()}
                 save_file(stored, path, {"notes": json.dumps(notes)})
+        trim_host_memory()
         self._team.wait()
 
     def notes(self, step: str) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 from blrinfer.converters.recipe import Recipe
 from blrinfer.errors import BlrinferError
 from blrinfer.formats.grid import Grid, Tiling
+from blrinfer.formats.quantized import FLOAT, STORAGES
 
 STRUCTURES = ("auto", "tlr", "lowrank", "monarch", "blast")
 
@@ -39,6 +40,9 @@ class Settings:
     seed: int = 0
     method: Method = field(default_factory=Method)
     recipe: Recipe = field(default_factory=Recipe)
+    factor_dtype: str = "auto"
+    embedding_dtype: str = "auto"
+    max_size: int | None = None  # of all the checkpoint's files. With it, a keep of 1 is no cap
 
     def __post_init__(self) -> None:
         if not 0 < self.keep <= 1:
@@ -52,6 +56,15 @@ class Settings:
             raise BlrinferError(f"calibration needs at least 1 sample, and {self.samples} was given")
         if not 0 <= self.seed < 2**63:
             raise BlrinferError(f"the seed must be from 0 to 2**63 - 1, and {self.seed} was given")
+        for name, known in (("factor_dtype", ("auto", *STORAGES)), ("embedding_dtype", ("auto", FLOAT, "int8"))):
+            if getattr(self, name) not in known:
+                raise BlrinferError(
+                    f"the {name.replace('_', ' ')} {getattr(self, name)!r} is not one of {', '.join(known)}"
+                )
+        if self.structure == "blast" and self.storages != (FLOAT,):
+            raise BlrinferError("BLAST's factors stay in the model's type; drop --factor-dtype and --max-size")
+        if self.max_size is not None and not self.global_price:
+            raise BlrinferError("--max-size weighs layers against each other, so it needs calibration and no ranks")
 
     @classmethod
     def asked(
@@ -66,7 +79,8 @@ class Settings:
         chosen = Recipe() if recipe is None else Recipe.read(recipe)
         if keep is not None and chosen.ranks:
             raise BlrinferError("the recipe's ranks set the size; drop keep")
-        keep = next(share for share in (keep, chosen.keep, cls.keep) if share is not None)
+        default = cls.keep if more.get("max_size") is None else 1.0
+        keep = next(share for share in (keep, chosen.keep, default) if share is not None)
         cut = None if (text := chosen.grid if grid is None else grid) is None else Grid.parse(text)
         structure = (chosen.structure or cls.structure) if structure is None else structure
         return cls(keep, structure, cut, recipe=chosen, **more)
@@ -89,6 +103,21 @@ class Settings:
         """With few tokens a channel, the small eigenvalues of H are chance, and need more damping."""
         damping = max(self.method.input_damping, min(1.0, 8 * hidden_size / max(1, tokens)))
         return replace(self, method=replace(self.method, input_damping=damping))
+
+    @property
+    def storages(self) -> tuple[str, ...]:
+        """Those that a layer may take. fp8 is no choice for size: int8 is as small, and ten times as exact."""
+        if self.factor_dtype != "auto":
+            return (self.factor_dtype,)
+        return (FLOAT,) if self.max_size is None else (FLOAT, "int8", "int4")
+
+    @property
+    def truncates(self) -> bool:
+        return self.keep < 1 or self.max_size is not None
+
+    @property
+    def changes_layers(self) -> bool:
+        return self.truncates or self.factor_dtype != "auto"
 
     @property
     def chooses_grid(self) -> bool:

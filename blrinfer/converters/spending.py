@@ -11,6 +11,8 @@ from blrinfer.converters.settings import Settings
 from blrinfer.converters.structures import structure_of
 from blrinfer.converters.tiles import LayerFit, fit_together, whole_if_better
 from blrinfer.errors import BlrinferError
+from blrinfer.formats.quantized import FLOAT, bytes_a_value
+from blrinfer.models.layer import TLRLinear
 from blrinfer.models.walk import bias_of, set_dense, weight_of
 
 
@@ -21,19 +23,25 @@ class Spender:
     dtype: torch.dtype  # of the stored values
 
     def fit(self, index: int, group: dict[str, LayerFit], sweeps: int) -> dict[str, LayerFit]:
-        """Fit layers of a block that read one input. Without a global price they must not trade values either."""
-        pools = [group] if self.settings.global_price else [{name: fit} for name, fit in group.items()]
-        return {name: fit for pool in pools for name, fit in self._fit_pool(index, pool, sweeps).items()}
+        """Fit layers of a block that read one input. They trade values only at a global price, and in one storage."""
+        pools: dict[str, dict[str, LayerFit]] = {}
+        for name, fit in group.items():
+            pools.setdefault(fit.storages[0] if self.settings.global_price else name, {})[name] = fit
+        return {name: fit for pool in pools.values() for name, fit in self._fit_pool(index, pool, sweeps).items()}
+
+    def _cost(self, fit: LayerFit) -> float:
+        return bytes_a_value(fit.storages[0], self.dtype.itemsize)
 
     def _fit_pool(self, index: int, fits: dict[str, LayerFit], sweeps: int) -> dict[str, LayerFit]:
-        ranks, values = self.budget.draw(index, list(fits))
+        cost = self._cost(next(iter(fits.values())))
+        ranks, values = self.budget.draw(index, list(fits), cost)
         price = fit_together(list(fits.values()), ranks, values, sweeps)
         if self.settings.chooses_grid:
             fits = {name: whole_if_better(fit, price) for name, fit in fits.items()}
             if self.budget.all_drawn and all(len(fit.frames) == 1 for fit in fits.values()):
                 # No later layer can use what one tile saves over strips, so it goes into rank here.
                 fit_together(list(fits.values()), [], values, sweeps=1)
-        self.budget.spend(sum(sum(fit.values) for fit in fits.values()))
+        self.budget.spend(sum(sum(fit.values) for fit in fits.values()), cost)
         return fits
 
     def store(self, block: nn.Module, fits: dict[str, LayerFit], prefix: str) -> dict[str, nn.Module]:
@@ -44,13 +52,15 @@ class Spender:
             dense, fit = block.get_submodule(name), fits.pop(name)
             fit.move(weight_of(dense).device)
             bias = None if (old := bias_of(dense)) is None else old.to(self.dtype, copy=True)
-            matrix = None if fit.is_dense else structure.pack(fit, self.dtype)
-            if matrix is None or matrix.layout.values >= fit.weight.numel():
+            floats = fit.storages[0] == FLOAT
+            matrix = None if floats and fit.is_dense else structure.pack(fit, self.dtype)
+            if matrix is None or (floats and matrix.layout.values >= fit.weight.numel()):
                 layers[name], values = copy.deepcopy(dense), fit.weight.numel()
                 set_dense(layers[name], fit.weight.to(self.dtype), bias)
             else:
-                layers[name], values = structure.layer(matrix, bias), matrix.layout.values
-            self.budget.spend(values - sum(fit.values))
+                kind = TLRLinear if fit.is_dense else structure.layer
+                layers[name], values = kind(matrix, bias), matrix.layout.values
+            self.budget.spend(values - sum(fit.values), self._cost(fit))
             if not all(parameter.isfinite().all() for parameter in layers[name].parameters()):
                 raise BlrinferError(f"the fit of {prefix}{name} is not finite in {self.dtype}")
         return layers

@@ -33,7 +33,12 @@ def structure_of(settings: Settings) -> Structure:
 
 
 def start_fit(
-    settings: Settings, hidden_size: int, target: Tensor, gradients: Tensor | None, inputs: Tensor | None
+    settings: Settings,
+    hidden_size: int,
+    target: Tensor,
+    gradients: Tensor | None,
+    inputs: Tensor | None,
+    storage: str | None = None,
 ) -> LayerFit:
     """A layer's fit, from its raw moments. A side without one weighs all its channels alike."""
     method, (height, width) = settings.method, target.shape
@@ -42,4 +47,6 @@ def start_fit(
     inputs = torch.eye(width, device=target.device) if inputs is None else inputs
     tiling, most = settings.tiling(height, width, hidden_size), method.most_kept if settings.chooses_grid else 1.0
     moments = damped(gradients, method.gradient_damping), damped(inputs, method.input_damping)
-    return structure_of(settings).fit(target, *moments, tiling, settings.pivots(tiling), most)
+    fit = structure_of(settings).fit(target, *moments, tiling, settings.pivots(tiling), most)
+    fit.storages = settings.storages if storage is None else (storage,)
+    return fit

@@ -27,6 +27,11 @@ class BlockSurvey:
     widths: dict[str, list[Width]] = field(default_factory=dict)  # of the MLPs that can narrow, by their last layer
     narrowing_loss: float = 0.0
     sizes: dict[str, int] = field(default_factory=dict)  # the values of the layers that a recipe gives a rank
+    storages: dict[str, str] = field(default_factory=dict)  # where the budget has chosen among several
+
+    @property
+    def narrowable(self) -> set[str]:
+        return {name for widths in self.widths.values() for name in widths[0].options}
 
     def add(self, name: str, fit: LayerFit, rank: int | None) -> None:
         self.options[name] = fit.independent_options()
@@ -52,7 +57,7 @@ def _wiring(runner: Runner, index: int, block: nn.Module, hidden: Tensor, settin
 def _sorts_neurons(settings: Settings, block: nn.Module, wiring: Wiring, hidden_size: int) -> bool:
     shapes = (weight_of(block.get_submodule(name)).shape for name in wiring.names)
     tilings = (settings.tiling(height, width, hidden_size) for height, width in shapes)
-    return settings.narrows or any(len(t.heights) * len(t.widths) > 1 for t in tilings)
+    return settings.truncates and (settings.narrows or any(len(t.heights) * len(t.widths) > 1 for t in tilings))
 
 
 def _survey_block(runner: Runner, index: int, settings: Settings, scratch: Scratch) -> BlockSurvey:

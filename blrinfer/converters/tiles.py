@@ -7,10 +7,12 @@ from itertools import product
 import torch
 from torch import Tensor
 
-from blrinfer.converters.allocate import DENSE, Options, allocate, options
+from blrinfer.converters.allocate import DENSE, Options, allocate, options, with_noise
+from blrinfer.converters.rounding import can_pivot, expected_noise
 from blrinfer.converters.whitening import Frame, Root, Truncation, diagonal_blocks, frames, spectrum, truncate
 from blrinfer.formats.blast import Blast
 from blrinfer.formats.grid import Grid, Tiling
+from blrinfer.formats.quantized import FLOAT
 
 
 @dataclass(eq=False)
@@ -44,6 +46,8 @@ class Tiled:
 class LayerFit(Tiled):
     """A layer's tiles as they stand, and the weight that they aim at. G and H come damped."""
 
+    storages: tuple[str, ...] = (FLOAT,)  # its own, and any others that it could take
+
     def __init__(
         self, target: Tensor, gradients: Tensor, inputs: Tensor, tiling: Tiling, pivoted: bool, most: float = 1.0
     ) -> None:
@@ -64,8 +68,14 @@ class LayerFit(Tiled):
         return rank * sum(self.target.shape)
 
     def _options(self, frame: Frame, squares: Tensor) -> Options:
-        height, width = self.weight[frame.rows, frame.columns].shape
-        return options(squares, height, width, self.tiling.alignment, self.pivoted, self.most)
+        target = self.target[frame.rows, frame.columns]
+        (height, width), found = target.shape, {}
+        for storage in self.storages:
+            pivoted = self.pivoted and can_pivot(storage)
+            found[storage] = options(squares, height, width, self.tiling.alignment, pivoted, self.most)
+            if storage != FLOAT:
+                found[storage] = with_noise(found[storage], *expected_noise(target, frame, storage, pivoted))
+        return found[self.storages[0]]._replace(others=found if len(found) > 1 else None)
 
     def independent_options(self) -> list[Options]:
         """Each tile's options, were it the only one to be compressed."""
@@ -94,6 +104,17 @@ class LayerFit(Tiled):
     def loss(self) -> float:
         error = self.target - self.weight
         return ((self.gradients @ error) * (error @ self.inputs)).sum().item()
+
+    def noise(self) -> float:
+        """The loss that rounding is expected to add."""
+        if (storage := self.storages[0]) == FLOAT:
+            return 0.0
+        pivoted = self.pivoted and can_pivot(storage)
+        return sum(
+            expected_noise(self.target[frame.rows, frame.columns], frame, storage, pivoted)[tile is None]
+            for frame, tile in zip(self.frames, self.tiles, strict=True)
+            if tile is None or len(tile.values)
+        )
 
     def settle(self) -> float:
         """End the sweeps, and let go of what only they need. Gives the loss."""
@@ -132,9 +153,10 @@ def whole_if_better(fit: LayerFit, price: float) -> LayerFit:
     if len(fit.frames) == 1 or fit.is_dense:
         return fit
     whole = LayerFit(fit.target, fit.gradients, fit.inputs, Grid().over(*fit.target.shape), fit.pivoted, fit.most)
+    whole.storages = fit.storages
     (tile,) = whole.independent_options()
     costs = torch.where(tile.values <= sum(fit.values), tile.losses + price * tile.values, torch.inf)
-    if costs.min() >= fit.loss() + price * sum(fit.values):
+    if costs.min() >= fit.loss() + fit.noise() + price * sum(fit.values):
         return fit
     best = int(costs.argmin())
     whole.sweep([tile.ranks[best]])

@@ -1,5 +1,6 @@
 """Scoring models that need not fit the device: many windows go through one block before the next is read."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -19,14 +20,17 @@ _MOST_STREAM_BYTES = 2**28
 
 def _working_bytes(size: Footprint, tokens: int) -> int:
     """Beside the weights: the logits of that many tokens, and the larger of a block's work and that of the losses."""
-    block = max(tokens, _BATCH_TOKENS) * (4 * size.widest + 12 * size.hidden) * size.itemsize
+    unpacked = 2 * max(map(math.prod, size.layers))
+    block = (max(tokens, _BATCH_TOKENS) * (4 * size.widest + 12 * size.hidden) + unpacked) * size.itemsize
     return tokens * size.vocabulary * size.itemsize + max(block, 12 * min(tokens, ROWS_AT_ONCE) * size.vocabulary)
 
 
 def least_bytes(sizes: Sequence[Footprint], length: int) -> int:
     """For a model, or a model and its baseline."""
-    own = sum((size.ends + 2 * length * size.hidden) * size.itemsize + _working_bytes(size, length) for size in sizes)
-    return LIBRARY_BYTES + own + max(size.block * size.itemsize for size in sizes)
+    own = sum(
+        size.end_bytes + 2 * length * size.hidden * size.itemsize + _working_bytes(size, length) for size in sizes
+    )
+    return LIBRARY_BYTES + own + max(size.block_bytes for size in sizes)
 
 
 @torch.no_grad()

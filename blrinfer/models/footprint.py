@@ -10,11 +10,10 @@ from blrinfer.models.walk import find_blocks, is_dense, shape_of
 
 
 class Footprint(NamedTuple):
-    """Counts of values."""
-
     blocks: int
-    block: int  # in the largest
-    ends: int  # outside the blocks
+    block: int  # values in the largest
+    block_bytes: int
+    end_bytes: int  # outside the blocks
     layers: list[tuple[int, int]]  # the largest block's linear layers, [out, in]
     hidden: int
     vocabulary: int
@@ -26,16 +25,17 @@ class Footprint(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        return (self.blocks * self.block + self.ends) * self.itemsize
-
-
-def _values(module: Any) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
+        return self.blocks * self.block_bytes + self.end_bytes
 
 
 def footprint(model: Any, device: torch.device) -> Footprint:
     blocks, config = find_blocks(model)[1], model.config.get_text_config()
-    largest, dtype = max(blocks, key=_values), running_dtype(model.dtype, device) or torch.float32
+    itemsize = (running_dtype(model.dtype, device) or torch.float32).itemsize
+
+    def bytes_of(module: Any) -> int:
+        return sum(p.numel() * itemsize if p.is_floating_point() else p.nbytes for p in module.parameters())
+
+    largest = max(blocks, key=bytes_of)
     layers = [shape_of(layer) for layer in largest.modules() if is_dense(layer) or isinstance(layer, CompressedLinear)]
-    ends = _values(model) - _values(blocks)
-    return Footprint(len(blocks), _values(largest), ends, layers, config.hidden_size, config.vocab_size, dtype.itemsize)
+    sizes = sum(p.numel() for p in largest.parameters()), bytes_of(largest), bytes_of(model) - bytes_of(blocks)
+    return Footprint(len(blocks), *sizes, layers, config.hidden_size, config.vocab_size, itemsize)

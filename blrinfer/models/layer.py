@@ -4,33 +4,46 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
+import torch
 from torch import Tensor, nn
 
 from blrinfer.errors import BlrinferError
 from blrinfer.formats.blast import Blast, BlastLayout
 from blrinfer.formats.layout import TLRLayout
 from blrinfer.formats.packing import PackedTLR
+from blrinfer.formats.quantized import FLOAT, STORAGES, QuantizedTLR
 from blrinfer.kernels.blast.linear import backend_for, blast_linear
 from blrinfer.kernels.dispatch import plan_for
 from blrinfer.kernels.launch import Variant
 from blrinfer.kernels.linear import tlr_linear
+
+Matrix = PackedTLR | QuantizedTLR | Blast
 
 
 class CompressedLinear(nn.Module):
     """`x @ W.T + bias`, with W held as factors and never as a dense matrix."""
 
     KIND: ClassVar[str]
+    STORAGES: ClassVar[tuple[str, ...]] = (FLOAT,)
     weight: Tensor
 
-    def __init__(self, matrix: PackedTLR | Blast, bias: Tensor | None) -> None:
+    def __init__(self, matrix: Matrix, bias: Tensor | None) -> None:
         super().__init__()
-        self.layout = matrix.layout
+        self.layout, self.storage, like = matrix.layout, FLOAT, matrix.outer
         self.out_features, self.in_features = matrix.layout.shape
-        self.outer, self.inner = nn.Parameter(matrix.outer), nn.Parameter(matrix.inner)
+        self.outer, self.inner = (nn.Parameter(part, part.is_floating_point()) for part in (matrix.outer, matrix.inner))
+        if isinstance(matrix, QuantizedTLR):
+            self.storage, like = matrix.storage.name, matrix.outer_scales
+            self.outer_scales, self.inner_scales = nn.Parameter(matrix.outer_scales), nn.Parameter(matrix.inner_scales)
         self.bias = None if bias is None else nn.Parameter(bias)
         # Without blrinfer, transformers would fill a missing weight with random values. One of the wrong
         # shape makes it stop. Some models also read their layers' weight for its type and device.
-        self.register_buffer("weight", matrix.outer.new_empty(0))
+        self.register_buffer("weight", like.new_empty(0))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The one that it computes in."""
+        return (self.outer if self.storage == FLOAT else self.outer_scales).dtype
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any], weight: Tensor, bias: bool) -> Self:
@@ -42,11 +55,11 @@ class CompressedLinear(nn.Module):
         return cls(matrix, like if bias else None)
 
     @staticmethod
-    def _empty(record: Mapping[str, Any], like: Tensor) -> PackedTLR | Blast:
+    def _empty(record: Mapping[str, Any], like: Tensor) -> Matrix:
         raise NotImplementedError
 
     def to_record(self) -> dict[str, Any]:
-        return {"kind": self.KIND, "storage": "float", **self.layout.to_record()}
+        return {"kind": self.KIND, "storage": self.storage, **self.layout.to_record()}
 
     @property
     def matrix(self) -> PackedTLR | Blast:
@@ -65,38 +78,49 @@ class CompressedLinear(nn.Module):
         keep = self.layout.values / (self.in_features * self.out_features)
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"grid={rows}x{columns}, keep={keep:.3f}, bias={self.bias is not None}"
+            f"grid={rows}x{columns}, keep={keep:.3f}, storage={self.storage}, bias={self.bias is not None}"
         )
 
 
 class TLRLinear(CompressedLinear):
     KIND = "tlr"
+    STORAGES = (FLOAT, *STORAGES)
     layout: TLRLayout
 
-    def __init__(self, matrix: PackedTLR, bias: Tensor | None) -> None:
+    def __init__(self, matrix: PackedTLR | QuantizedTLR, bias: Tensor | None) -> None:
         super().__init__(matrix, bias)
-        self._key = matrix.layout.key
+        self._key, self._sizes = matrix.layout.key, (matrix.layout.outer_size, matrix.layout.inner_size)
         # Not a buffer: loaders leave those uninitialised or offload them, and kernels trust this one.
         self._table = plan_for(self._key).new_table("cpu")
         self.place_table()
 
     @staticmethod
-    def _empty(record: Mapping[str, Any], like: Tensor) -> PackedTLR:
+    def _empty(record: Mapping[str, Any], like: Tensor) -> PackedTLR | QuantizedTLR:
         layout = TLRLayout.from_record(record)
+        if record["storage"] != FLOAT:
+            return QuantizedTLR.empty(layout, STORAGES[record["storage"]], like)
         return PackedTLR(layout, like.new_empty(layout.outer_size), like.new_empty(layout.inner_size))
 
     @property
     def matrix(self) -> PackedTLR:
-        return PackedTLR(self.layout, self.outer, self.inner)
+        return PackedTLR(self.layout, *self._factors())
+
+    def _factors(self) -> tuple[Tensor, Tensor]:
+        """In floating point. Codes are unpacked for each call, and that copy is not kept."""
+        if self.storage == FLOAT:
+            return self.outer, self.inner
+        decode, (outer_size, inner_size) = STORAGES[self.storage].decode, self._sizes
+        return decode(self.outer, self.outer_scales, outer_size), decode(self.inner, self.inner_scales, inner_size)
 
     def tile_summary(self) -> dict[str, Any]:
         kinds = Counter(tile.kind for tile in self.layout.tiles)
         return {"ranks": [list(row) for row in self.layout.ranks], "tiles": dict(kinds)}
 
     def kernels(self, tokens: int) -> tuple[str, ...]:
-        plan, factor = plan_for(self._key), self.outer
-        count = min(tokens, plan.run_length(factor.itemsize))
-        return plan.route(count, factor.device, factor.dtype, self.bias is not None).names
+        plan = plan_for(self._key)
+        count = min(tokens, plan.run_length(self.dtype.itemsize))
+        names = plan.route(count, self.outer.device, self.dtype, self.bias is not None).names
+        return names if self.storage == FLOAT else tuple(f"{name} after unpacking {self.storage}" for name in names)
 
     def place_table(self) -> None:
         """Put the kernels' table beside the factors now, so that no call has to copy it."""
@@ -115,7 +139,7 @@ class TLRLinear(CompressedLinear):
             table = table.to(x.device)
             if not x.is_meta:  # the factors were offloaded, and have come to the input's device for this call
                 self._table = table
-        return tlr_linear(x, self.outer, self.inner, self.bias, table, self._key)
+        return tlr_linear(x, *self._factors(), self.bias, table, self._key)
 
 
 class MonarchLinear(TLRLinear):
@@ -123,7 +147,7 @@ class MonarchLinear(TLRLinear):
 
     KIND = "monarch"
 
-    def __init__(self, matrix: PackedTLR, bias: Tensor | None) -> None:
+    def __init__(self, matrix: PackedTLR | QuantizedTLR, bias: Tensor | None) -> None:
         if len({tile.rank for tile in matrix.layout.tiles}) > 1 or any(map(any, matrix.layout.pivots)):
             raise BlrinferError("a Monarch layer has one rank for all tiles, and no pivots")
         super().__init__(matrix, bias)

@@ -1,6 +1,8 @@
 """How much of a device's memory a job may use."""
 
+import ctypes
 import math
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -12,6 +14,12 @@ from blrinfer.sizes import size
 
 HOST = torch.device("cpu")
 LIBRARY_BYTES = 2**27  # the workspaces of cuBLAS and cuSOLVER, and the allocator's rounding
+
+
+def trim_host_memory() -> None:
+    """Hand freed pages back. glibc would keep them, in gaps that add up from block to block."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 class Room(NamedTuple):

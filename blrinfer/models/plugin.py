@@ -7,8 +7,10 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from blrinfer.errors import BlrinferError, CheckpointError
+from blrinfer.formats.quantized import FLOAT
+from blrinfer.models.embeddings import swap_embeddings
 from blrinfer.models.layer import TLRLinear
-from blrinfer.models.records import METHOD, check_version, swap_in
+from blrinfer.models.records import METHOD, check_known, check_version, swap_in
 from blrinfer.models.shards import check_tensors
 
 
@@ -25,7 +27,15 @@ class BlrinferConfig(QuantizationConfigMixin):
         self.format_version: int = fields["format_version"]
         self.layers: dict[str, Any] = fields["layers"]
         self.reordered: dict[str, Any] = fields["reordered"]
+        self.embeddings: str = fields.get("embeddings", FLOAT)
+        check_known("the embeddings have storage", self.embeddings, (FLOAT, "int8"))
         self.report: dict[str, Any] = fields["report"]
+
+    def apply_to(self, model: Any) -> None:
+        """Give a model on the meta device the structure that these records describe."""
+        swap_in(model, self.layers, self.reordered)
+        if self.embeddings != FLOAT:
+            swap_embeddings(model)
 
 
 @register_quantizer(METHOD)
@@ -41,7 +51,7 @@ class BlrinferQuantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         if not kwargs.get("checkpoint_files"):
             raise BlrinferError("a compressed model loads from its folder or the hub, not from a state_dict")
-        swap_in(model, self.quantization_config.layers, self.quantization_config.reordered)
+        self.quantization_config.apply_to(model)
         check_tensors(model, kwargs["checkpoint_files"])
         # Otherwise a tensor that transformers renames as it loads would keep its stored type, alone.
         self.pre_quantized = False
@@ -51,6 +61,6 @@ class BlrinferQuantizer(HfQuantizer):
         for layer in model.modules():
             if isinstance(layer, TLRLinear):
                 layer.place_table()
-        # The factors are ordinary floats, so the bans on casting and training quantized models do not apply.
+        # Factors and scales are ordinary floats, so the bans on casting and training quantized models do not apply.
         model.is_quantized = False
         return model

@@ -23,7 +23,6 @@ from blrinfer.models.walk import (
 METHOD = "blrinfer"
 FORMAT_VERSION = 1
 
-_STORAGES = ("float",)
 _UPGRADE = "which this release of blrinfer does not know; upgrade blrinfer"
 
 
@@ -35,6 +34,11 @@ def quantization_method(config: Any) -> str | None:
 def check_version(version: object) -> None:
     if type(version) is not int or version != FORMAT_VERSION:
         raise CheckpointError(f"the checkpoint has format version {version!r}, {_UPGRADE}")
+
+
+def check_known(subject: str, value: object, known: tuple[str, ...]) -> None:
+    if value not in known:
+        raise CheckpointError(f"{subject} {value!r}, {_UPGRADE}")
 
 
 def layer_records(model: nn.Module) -> dict[str, dict[str, Any]]:
@@ -54,9 +58,8 @@ def _dense_layer(base: nn.Module, name: str) -> nn.Module:
 def _build(name: str, record: Any, dense: nn.Module) -> CompressedLinear:
     if not isinstance(record, Mapping):
         raise CheckpointError(f"the record of layer {name} is not a JSON object")
-    for field, known in (("kind", tuple(KINDS)), ("storage", _STORAGES)):
-        if record.get(field) not in known:
-            raise CheckpointError(f"layer {name} has {field} {record.get(field)!r}, {_UPGRADE}")
+    check_known(f"layer {name} has kind", record.get("kind"), tuple(KINDS))
+    check_known(f"layer {name} has storage", record.get("storage"), KINDS[record["kind"]].STORAGES)
     weight = weight_of(dense)
     try:
         return KINDS[record["kind"]].from_record(record, weight, bias_of(dense) is not None)

@@ -12,7 +12,7 @@ from blrinfer.models.checkpoint import Source, load_config, skeleton
 from blrinfer.models.layer import CompressedLinear
 from blrinfer.models.modules import module_config, outline
 from blrinfer.models.plugin import BlrinferConfig
-from blrinfer.models.records import METHOD, quantization_method, swap_in
+from blrinfer.models.records import METHOD, quantization_method
 from blrinfer.models.shards import check_tensors
 from blrinfer.models.walk import NEURON_ORDER, counted_layers, shape_of, source_shape_of
 
@@ -58,7 +58,7 @@ def inspect(folder: Source) -> dict[str, Any]:
     if not files:
         raise CheckpointError(f"{folder} has no safetensors files")
     if plain is None:
-        swap_in(model := skeleton(config), records.layers, records.reordered)
+        records.apply_to(model := skeleton(config))
         check_tensors(model, files)
     else:
         model = outline(Path(folder), plain, records)
@@ -66,6 +66,7 @@ def inspect(folder: Source) -> dict[str, Any]:
         "format_version": records.format_version,
         "bytes": sum(file.stat().st_size for file in files),
         "dtype": str(config.dtype).removeprefix("torch."),
+        "embeddings": records.embeddings,
         "report": records.report,
         **summarize(model),
     }

@@ -139,8 +139,9 @@ class Student(nn.Module):
         for name, tiled in self.tiles.layers.items():
             layer = blocks.get_submodule(name)
             if isinstance(layer, TLRLinear):
-                matrix = repacked(tiled, layer.layout, layer.outer.dtype)
-                layer.outer, layer.inner = (nn.Parameter(factor.to(result.device)) for factor in matrix[1:])
+                matrix = repacked(tiled, layer.layout, layer.storage, layer.dtype)
+                for part, parameter in layer.named_parameters():
+                    parameter.data = getattr(matrix, part, parameter).to(result.device)
             elif isinstance(layer, BlastLinear):
                 factors = packed_blast(tiled, layer.outer.dtype)
                 layer.outer, layer.inner, layer.mixing = (nn.Parameter(part.to(result.device)) for part in factors)
