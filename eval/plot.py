@@ -1,10 +1,27 @@
-"""The study's plot."""
+"""The studies' plots."""
 
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
+
+
+def _label(axes: Any, **labels: str) -> None:
+    axes.set(**labels, ylabel="WikiText-2 perplexity", yscale="log")
+    ticks = {"major_locator": LogLocator(subs=(1, 2, 3, 5)), "major_formatter": ScalarFormatter()}
+    axes.yaxis.set(**ticks, minor_formatter=NullFormatter())
+    axes.grid(alpha=0.3)
+
+
+def plot_sizes(rows: list[dict[str, Any]], path: Path) -> None:
+    axes = Figure((6.4, 4.4), layout="constrained").subplots()
+    for method in dict.fromkeys(row["method"] for row in rows):
+        own = sorted((row["bytes"] / 1e6, row["perplexity"]) for row in rows if row["method"] == method)
+        axes.plot(*zip(*own, strict=True), "o-", label=method, markersize=5)
+    _label(axes, title="SmolLM2-135M", xlabel="MB of weights, with 57 MB of embeddings")
+    axes.legend()
+    axes.figure.savefig(path, dpi=100)
 
 
 def plot(rows: list[dict[str, Any]], path: Path) -> None:
@@ -18,12 +35,6 @@ def plot(rows: list[dict[str, Any]], path: Path) -> None:
                 lines[method] = axes.axhline(own[0][1], color="black", linestyle=":")
             elif own:
                 (lines[method],) = axes.plot(*zip(*own, strict=True), "o-", color=f"C{colour}", markersize=4)
-        axes.set(title=model.split("/")[1], xlabel="keep", ylabel="WikiText-2 perplexity", yscale="log")
-        axes.yaxis.set(
-            major_locator=LogLocator(subs=(1, 2, 3, 5)),
-            major_formatter=ScalarFormatter(),
-            minor_formatter=NullFormatter(),
-        )
-        axes.grid(alpha=0.3)
+        _label(axes, title=model.split("/")[1], xlabel="keep")
     figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=4)
     figure.savefig(path, dpi=100)

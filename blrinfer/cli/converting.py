@@ -144,12 +144,14 @@ def recover(
     seed: Seed = 0,
     device: Device = None,
     overwrite: Overwrite = False,
+    max_gpu_memory: Cap = None,
 ) -> None:
     """Win back quality by distillation from the dense model. After an interruption, run it again to go on."""
     settings = Recovery(text, steps, samples, seq_len, batch_size, rate, gradient_checkpointing, seed)
+    cap = parse_size(max_gpu_memory, "--max-gpu-memory")
     from blrinfer.converters.recovery.recover import recover
 
-    if record := recover(folder, output, teacher, settings, device, overwrite):
+    if record := recover(folder, output, teacher, settings, device, overwrite, cap):
         print(f"Saved {output}. On {record['after']['tokens']} held-out tokens, with the teacher as baseline:")
         pairs = zip(quality_rows(record["before"]), quality_rows(record["after"]), strict=True)
         table([("", "Before", "After"), *((name, before, after) for (name, before), (_, after) in pairs)])

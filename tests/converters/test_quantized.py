@@ -104,7 +104,7 @@ def test_files_fit_the_size_and_more_bytes_give_a_better_model(run, dense_folder
         out = tmp_path / str(kilobytes)
         assert run("compress", dense_folder, "-o", out, "--max-size", f"{kilobytes}kB", *FLAGS)[0] == 0
         # In a model this small, the bound on the records and one layer's step of storage are both large.
-        assert 0.7 * kilobytes < folder_bytes(out) / 1000 <= kilobytes
+        assert 0.9 * kilobytes - 35 < folder_bytes(out) / 1000 <= kilobytes
         found.append(blrinfer.load(out))
     assert sorted(map(divergence, found), reverse=True) == list(map(divergence, found))
     storages = [{layer.get("storage", "float") for layer in summarize(model)["layers"]} for model in found]

@@ -121,12 +121,21 @@ def test_two_processes_give_what_one_does(run, dense_folder, reference, text_fil
         assert shared[figure] == pytest.approx(alone[figure], rel=1e-5)
 
 
-@pytest.mark.parametrize("command", ["compress", "eval"])
-def test_a_small_cap_is_refused_with_a_figure_that_is_enough(command, run, dense_folder, text_file, tmp_path):
-    flags = ("-o", tmp_path / "out", *FLAGS) if command == "compress" else ("--text", text_file, "--device", "cpu")
-    code, _, err = run(command, dense_folder, *flags, "--max-gpu-memory", "1MB")
+@pytest.mark.parametrize(
+    "command",
+    [
+        "compress {dense} -o {out} --samples 8 --seq-len 32",
+        "eval {small} --baseline {dense} --text {text}",
+        "recover {small} -o {out} --steps 4 --seq-len 32",
+    ],
+)
+def test_a_small_cap_is_refused_with_a_figure_that_is_enough(
+    command, run, dense_folder, checkpoint, text_file, tmp_path
+):
+    command = command.format(dense=dense_folder, small=checkpoint, text=text_file, out=tmp_path / "out").split()
+    code, _, err = run(*command, "--device", "cpu", "--max-gpu-memory", "1MB")
     assert code == 1 and not any(tmp_path.iterdir())
-    assert run(command, dense_folder, *flags, "--max-gpu-memory", re.search("needs (.*?B)", err)[1])[0] == 0
+    assert run(*command, "--device", "cpu", "--max-gpu-memory", re.search("needs (.*?B)", err)[1])[0] == 0
 
 
 def test_too_little_disk_is_refused_at_the_start(run, dense_folder, tmp_path, monkeypatch):

@@ -1,14 +1,17 @@
 """Whole models on a GPU, through every back end."""
 
 import json
+import re
 
 import pytest
 import torch
+import transformers
 
 import blrinfer
 from blrinfer.eval.speed import decode
 from blrinfer.kernels.dispatch import BACKENDS
 from blrinfer.models import generation
+from blrinfer.sizes import parse_size
 from tests import tiny
 from tests.kernels.cases import relative_error
 
@@ -89,3 +92,27 @@ def test_bench_names_the_kernels_and_the_memory(run, checkpoint):
     result = json.loads(out)
     assert code == 0 and result["decode"]["cuda_graph"]
     assert result["prefill"][0]["model"]["peak_bytes"] > result["weight_bytes"]["model"]
+
+
+@pytest.mark.parametrize("storage", ["int8", "fp8", "int4"])
+def test_quantized_model_gives_the_cpus_logits_and_replays_in_a_graph(storage):
+    options = {**tiny.QUICK, "device": "cuda", "factor_dtype": storage, "embedding_dtype": "int8"}
+    model = blrinfer.compress(tiny.model(), 0.5, **options)
+    expected = tiny.logits(model)
+    assert (tiny.logits(model.to("cuda", torch.float16)) - expected).norm() < 0.02 * expected.norm()
+    prompt = torch.tensor([[0, 8, 9]], device="cuda")
+    plain = model.float().generate(prompt, max_new_tokens=12, do_sample=False)
+    assert torch.equal(generation.generate(model, prompt, 12, do_sample=False), plain)
+
+
+def test_the_cap_that_compress_asks_for_is_enough_and_is_kept(run, tmp_path):
+    sizes = {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 2, "vocab_size": 96}
+    dense = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**sizes), dtype=torch.bfloat16)
+    dense.save_pretrained(tmp_path / "dense")
+    tiny.tokenizer().save_pretrained(tmp_path / "dense")
+    command = ("compress", tmp_path / "dense", "-o", tmp_path / "out", "--samples", 256, "--seq-len", 64)
+    cap = re.search("needs (.*?B)", run(*command, "--max-gpu-memory", "1MB")[2])[1]
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    assert run(*command, "--max-gpu-memory", cap)[0] == 0
+    assert torch.cuda.max_memory_allocated() - before <= parse_size(cap, "")

@@ -1,5 +1,6 @@
 """A recovery from end to end: from one checkpoint's folder to another's."""
 
+import math
 import os
 import warnings
 from dataclasses import asdict, replace
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 
+from blrinfer.converters.calibration import Windows
 from blrinfer.converters.recovery.corpus import gather
 from blrinfer.converters.recovery.settings import Recovery
 from blrinfer.converters.recovery.state import State
@@ -16,14 +18,18 @@ from blrinfer.converters.recovery.student import Student
 from blrinfer.converters.recovery.train import distil
 from blrinfer.converters.unfinished import fingerprint, folder_for
 from blrinfer.errors import BlrinferError
-from blrinfer.eval.quality import evaluate
+from blrinfer.eval.capped import evaluate_within, least_bytes
 from blrinfer.eval.text import source_name, window_length
 from blrinfer.models import checkpoint, writing
 from blrinfer.models.devices import bfloat16_pays, pick_device
+from blrinfer.models.footprint import footprint
+from blrinfer.models.memory import LIBRARY_BYTES, Room, held_to, room_on
+from blrinfer.models.streaming import Streamed, opened
 from blrinfer.models.summary import inspect
-from blrinfer.models.walk import working_copy
+from blrinfer.models.walk import counted_layers, shape_of
 
 _STATISTICS_TOKENS = 2**16
+_BYTES_A_WEIGHT = 80  # the student's tiles, roots and optimizer, and the teacher
 
 
 def _accelerator(device: torch.device, config: Any) -> Accelerator:
@@ -45,9 +51,57 @@ def _with_defaults(settings: Recovery, config: Any, on_cpu: bool) -> Recovery:
     )
 
 
+def _require_memory(model: Any, teacher: Any, settings: Recovery, room: Room) -> None:
+    assert settings.batch_size and settings.seq_len
+    size, tokens = footprint(model, room.device), settings.batch_size * settings.seq_len
+    weights = sum(math.prod(shape_of(layer)) for layer in counted_layers(model).values())
+    kept_blocks = 2 if settings.gradient_checkpointing else size.blocks
+    a_token = size.itemsize * (4 * size.vocabulary + kept_blocks * (4 * size.widest + 16 * size.hidden))
+    needed = LIBRARY_BYTES + _BYTES_A_WEIGHT * weights + 4 * size.end_bytes + tokens * a_token
+    needed = max(needed, least_bytes([size, footprint(teacher, room.device)], settings.seq_len))
+    room.require(needed, "recovering this model", "; a smaller --batch-size and --gradient-checkpointing need less")
+
+
+def _trained(
+    model: Any,
+    teacher: Streamed,
+    tokenizer: Any,
+    settings: Recovery,
+    room: Room,
+    state: State,
+    accelerator: Accelerator,
+) -> tuple[Windows, Student, dict[str, float]]:
+    """With the windows, and the model's held-out figures before the training."""
+    assert settings.steps and settings.seq_len and settings.batch_size
+    device, length, blocks = room.device, settings.seq_len, len(teacher.blocks)
+    # Each window is seen about twice: sampling one costs about as much as training on it.
+    wanted = -(-settings.steps * settings.batch_size * accelerator.num_processes // 2)
+    windows = state.windows(
+        lambda: gather(teacher.on(device, blocks), tokenizer, settings, length, wanted, accelerator)
+    )
+    torch.cuda.empty_cache()  # the sampler took half of what was free
+    before = evaluate_within(room, [Streamed.of(model), teacher], windows.held_out)
+
+    count = max(1, min(_STATISTICS_TOKENS // length, wanted // 4) // accelerator.num_processes)
+    mine = (torch.arange(count) + accelerator.process_index * count) % len(windows.calibration)
+    batches = windows.calibration[mine].to(device).split(settings.batch_size)
+    student = Student(model, batches, accelerator, settings.gradient_checkpointing)
+    # Under a cap, each step reads the teacher's blocks one at a time.
+    beside = teacher.on(device, 0 if room.capped else blocks)
+    distil(student, beside, windows, settings, before["kl_divergence"], state, accelerator)
+    accelerator.end_training()
+    return windows, student, before
+
+
 @torch.no_grad()
 def recover(
-    folder: Path, output: Path, teacher_name: str | None, settings: Recovery, device: str | None, overwrite: bool
+    folder: Path,
+    output: Path,
+    teacher_name: str | None,
+    settings: Recovery,
+    device: str | None,
+    overwrite: bool,
+    cap: int | None = None,
 ) -> dict[str, Any] | None:
     """Write the recovered model to `output`. Gives the record of the run, in the main process alone."""
     report, config = inspect(folder)["report"], checkpoint.require(folder, "language")
@@ -67,29 +121,18 @@ def recover(
     }
     state = State(folder_for(output), run, accelerator)
 
-    tokenizer = checkpoint.load_tokenizer(folder)
-    teacher = working_copy(checkpoint.load(teacher_name), accelerator.device)
-    model = checkpoint.load(folder)
-    if teacher.get_input_embeddings().num_embeddings != model.get_input_embeddings().num_embeddings:
-        raise BlrinferError(f"the teacher {teacher_name} has another vocabulary than {folder}")
-    # Each window is seen about twice: sampling one costs about as much as training on it.
-    wanted = -(-settings.steps * settings.batch_size * accelerator.num_processes // 2)
-    length = settings.seq_len
-    windows = state.windows(lambda: gather(teacher, tokenizer, settings, length, wanted, accelerator))
-    torch.cuda.empty_cache()  # the sampler took half of what was free
-    before = evaluate(working_copy(model, accelerator.device), windows.held_out, teacher)
-
-    count = max(1, min(_STATISTICS_TOKENS // length, wanted // 4) // accelerator.num_processes)
-    mine = (torch.arange(count) + accelerator.process_index * count) % len(windows.calibration)
-    batches = windows.calibration[mine].to(accelerator.device).split(settings.batch_size)
-    student = Student(model, batches, accelerator, settings.gradient_checkpointing)
-    distil(student, teacher, windows, settings, before["kl_divergence"], state, accelerator)
-    accelerator.end_training()
-    if not accelerator.is_main_process:
-        return None
-
-    result = student.stored(model)
-    after = evaluate(working_copy(result, accelerator.device), windows.held_out, teacher)
+    tokenizer, model = checkpoint.load_tokenizer(folder), checkpoint.load(folder)
+    room = room_on(accelerator.device, cap)
+    _require_memory(model, checkpoint.stored_skeleton(teacher_name), settings, room)
+    with held_to(room), opened(teacher_name) as teacher:
+        if teacher.outline.get_input_embeddings().num_embeddings != model.get_input_embeddings().num_embeddings:
+            raise BlrinferError(f"the teacher {teacher_name} has another vocabulary than {folder}")
+        windows, student, before = _trained(model, teacher, tokenizer, settings, room, state, accelerator)
+        if not accelerator.is_main_process:
+            return None
+        result = student.stored(model)
+        del student
+        after = evaluate_within(room, [Streamed.of(result), teacher], windows.held_out)
     if not after["kl_divergence"] < before["kl_divergence"]:
         warnings.warn("training did not lower the held-out divergence, so the weights are unchanged", stacklevel=2)
         result, after = model, before

@@ -1,0 +1,110 @@
+"""Perplexity against bytes for SmolLM2-135M, beside plain rounding and NF4. Runs that are in --out are not repeated.
+
+python eval/size_study.py --valid wikitext2-valid.txt --test wikitext2-test.txt
+
+Embeddings stay in bfloat16 in every run. NF4 needs bitsandbytes, and the two baselines need no calibration.
+"""
+
+import argparse
+import json
+import re
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from plot import plot_sizes
+from torch import Tensor
+
+from blrinfer.converters.settings import Settings
+from blrinfer.converters.to_folder import compress_to
+from blrinfer.eval.protocol import measure
+from blrinfer.eval.results import machine, write_results
+from blrinfer.models.checkpoint import load, load_tokenizer
+from blrinfer.models.devices import pick_device
+from blrinfer.models.summary import inspect
+from blrinfer.models.walk import counted_layers
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+GROUP = 64  # weights, which share 32 bits of scale and offset in both baselines
+
+
+def plainly_rounded(weight: Tensor, bits: int) -> Tensor:
+    groups = weight.float().view(-1, GROUP)
+    low, high = groups.aminmax(dim=1, keepdim=True)
+    step = ((high - low) / (2**bits - 1)).clamp_min(1e-12)
+    return (((groups - low) / step).round() * step + low).view_as(weight)
+
+
+def in_nf4(weight: Tensor) -> Tensor:
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+    return dequantize_4bit(*quantize_4bit(weight.to(pick_device(None)), blocksize=GROUP, quant_type="nf4"))
+
+
+# By method and setting. A baseline's setting is its bits a weight, and so is that of `--max-size`.
+BASELINES: dict[tuple[str, float], Callable[[Tensor], Tensor]] = {
+    ("dense", 16): torch.clone,
+    ("NF4", 4.5): in_nf4,
+    **{("plain rounding", bits + 0.5): partial(plainly_rounded, bits=bits) for bits in (3, 4, 8)},
+}
+OURS = {
+    **{("--max-size", bits): Settings(1.0) for bits in (2.5, 3.5, 4.5, 6.5)},
+    **{(f"{kind} factors", 0.8): Settings(0.8, factor_dtype=kind) for kind in ("int8", "fp8", "int4")},
+    ("bfloat16 factors", 0.8): Settings(0.8),
+}
+
+
+@torch.no_grad()
+def work(run: tuple[str, float], args: argparse.Namespace, folder: Path) -> dict[str, Any]:
+    """`bits` count all that the weights' files hold for the blocks' linear layers, for each dense weight."""
+    model, (method, setting) = load(MODEL), run
+    layers = counted_layers(model).values()
+    weights = sum(layer.weight.numel() for layer in layers)
+    outside = sum(parameter.nbytes for parameter in model.parameters()) - 2 * weights
+    tokenizer = sum(Path(file).stat().st_size for file in load_tokenizer(MODEL).save_pretrained(folder / "baseline"))
+    stored = int(outside + weights * setting / 8)
+    if run in BASELINES:
+        for layer in layers:
+            layer.weight.copy_(BASELINES[run](layer.weight))
+        model.save_pretrained(out := folder / "baseline")
+    else:
+        cap = stored + tokenizer if method == "--max-size" else None
+        settings = replace(OURS[run], calibration=args.valid, embedding_dtype="float", max_size=cap)
+        compress_to(out := folder / "ours", MODEL, settings, progress=False)
+        stored = inspect(out)["bytes"]
+    result = measure(str(out), args.test, seq_len=1024)
+    figures = {name: round(result[name], 3) for name in ("perplexity", "perplexity_standard_error")}
+    bits = round(8 * (stored - outside) / weights, 3)
+    return {
+        "method": method,
+        "setting": setting,
+        "device": pick_device(None).type,
+        "bytes": stored,
+        "bits": bits,
+    } | figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--valid", required=True, help="the calibration text")
+    parser.add_argument("--test", required=True, help="the text to measure on")
+    parser.add_argument("--only", default="", help="a pattern for a method and its setting, such as 'rounding 4.5'")
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "sizes.json")
+    args = parser.parse_args()
+    rows = json.loads(args.out.read_text())["rows"] if args.out.exists() else []
+    done = {(row["method"], row["setting"]) for row in rows}
+    for run in (*BASELINES, *OURS):
+        if run not in done and re.search(args.only, "{} {}".format(*run)):
+            with tempfile.TemporaryDirectory() as folder:
+                rows.append(work(run, args, Path(folder)))
+            print(rows[-1], flush=True)
+            write_results(args.out, machine(), rows)
+    plot_sizes(rows, args.out.with_suffix(".png"))
+
+
+if __name__ == "__main__":
+    main()
