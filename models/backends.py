@@ -11,7 +11,7 @@ import torch
 
 import blrinfer
 from blrinfer.eval.quality import evaluate
-from blrinfer.eval.text import read_text, windows_of
+from blrinfer.eval.text import read_windows
 from blrinfer.kernels.dispatch import BACKENDS
 from blrinfer.models import generation
 from blrinfer.models.checkpoint import load_tokenizer
@@ -27,7 +27,7 @@ def main() -> None:
 
     model, tokenizer = blrinfer.load(args.checkpoint, device_map="cuda"), load_tokenizer(args.checkpoint)
     print(json.dumps({"gpu_bytes": torch.cuda.memory_allocated(), "file_bytes": inspect(args.checkpoint)["bytes"]}))
-    windows = windows_of(read_text(args.text, "test", "--text"), tokenizer, 1024)
+    windows = read_windows(args.text, "test", "--text", tokenizer, 1024).windows
     prompt = generation.prompt_tokens(tokenizer, "The capital of France is", chat=False)
     for backend in args.backends.split(","):
         os.environ["BLRINFER_BACKEND"] = backend

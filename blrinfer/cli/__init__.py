@@ -18,6 +18,7 @@ app.command("eval")(measuring.evaluate)
 app.command("inspect")(running.inspect)
 app.command("recover")(converting.recover)
 app.command("import")(converting.import_checkpoint)
+app.command("export")(converting.export)
 app.command("bench")(measuring.bench)
 
 
@@ -43,7 +44,7 @@ def _explain(error: Exception) -> str | None:
     if isinstance(error, BlrinferError | OSError):
         return str(error)
     if type(error).__name__ == "OutOfMemoryError":
-        return "the GPU is out of memory; use a smaller --seq-len or fewer --samples, or --device cpu"
+        return "the GPU is out of memory; use a smaller --seq-len or --max-gpu-memory, or --device cpu"
     return None
 
 

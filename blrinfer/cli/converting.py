@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from blrinfer.cli.options import Cap, Checkpoint, Device, Model, Overwrite, Seed, Window
-from blrinfer.cli.printing import quality_rows, table
+from blrinfer.cli.options import Cap, Checkpoint, Device, Model, Overwrite, Seed, Trust, Window
+from blrinfer.cli.printing import grouped, quality_rows, table
 from blrinfer.converters.recovery.settings import Recovery
 from blrinfer.errors import BlrinferError
 from blrinfer.sizes import parse_size, size
@@ -51,6 +51,7 @@ def compress(
         Path | None, Option(help="Where to keep files while it works. Default: beside the output.")
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Only estimate size, memory, disk and time.")] = False,
+    _: Trust = False,
 ) -> None:
     """Compress a model and save it as a checkpoint. After an interruption, run it again to go on."""
     share, cap = None if keep is None else _share(keep), parse_size(max_gpu_memory, "--max-gpu-memory")
@@ -101,6 +102,7 @@ def _print_report(output: Path, report: dict[str, Any]) -> None:
             ("Saved", output),
             ("Keep", f"{report['keep']:.4f} of the blocks' linear weights"),
             ("Size", f"{size(before)} -> {size(after)} ({after / before:.1%}), embeddings included"),
+            ("Uncompressed", grouped(report["uncompressed"])),
             *rows,
         ]
     )
@@ -126,6 +128,19 @@ def import_checkpoint(
     )
 
 
+def export(
+    folder: Checkpoint,
+    output: Annotated[Path, Option("--output", "-o", help="The folder for the dense model.")],
+    overwrite: Overwrite = False,
+    _: Trust = False,
+) -> None:
+    """Multiply the layers out into an ordinary checkpoint, for tools that do not know this format."""
+    from blrinfer.converters.exporting import export
+
+    dense_bytes = export(folder, output, overwrite)
+    table([("Saved", output), ("Size", size(dense_bytes))])
+
+
 def recover(
     folder: Checkpoint,
     output: Annotated[Path, Option("--output", "-o", help="The folder for the recovered model.")],
@@ -145,6 +160,7 @@ def recover(
     device: Device = None,
     overwrite: Overwrite = False,
     max_gpu_memory: Cap = None,
+    _: Trust = False,
 ) -> None:
     """Win back quality by distillation from the dense model. After an interruption, run it again to go on."""
     settings = Recovery(text, steps, samples, seq_len, batch_size, rate, gradient_checkpointing, seed)

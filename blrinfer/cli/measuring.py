@@ -1,11 +1,12 @@
 """The commands that measure a model: its quality and its speed."""
 
 import json
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
-from blrinfer.cli.options import Cap, Device, Json, Model
+from blrinfer.cli.options import Cap, Device, Json, Model, Trust
 from blrinfer.cli.printing import quality_rows, table
 from blrinfer.errors import BlrinferError
 from blrinfer.sizes import parse_size, size
@@ -19,15 +20,29 @@ def evaluate(
     images: Annotated[
         str | None, Option(help="For an image classifier: a folder, with one for each class in it.")
     ] = None,
+    tasks: Annotated[str | None, Option(help="Tasks of lm-evaluation-harness, such as piqa,arc_easy.")] = None,
+    task_dir: Annotated[Path | None, Option(help="A folder with YAML files of your own tasks.")] = None,
+    limit: Annotated[int | None, Option(min=1, help="Score only the first examples of each task.")] = None,
     baseline: Annotated[str | None, Option(help="A model to compare with, such as the dense one.")] = None,
     device: Device = None,
     max_gpu_memory: Cap = None,
     as_json: Json = False,
+    _: Trust = False,
 ) -> None:
     """Measure perplexity or accuracy, and with --baseline the divergence from another model."""
     if images is not None and any(flag is not None for flag in (text, seq_len, max_windows)):
         raise BlrinferError("--text, --seq-len and --max-windows are for language models; drop them, or --images")
     cap = parse_size(max_gpu_memory, "--max-gpu-memory")
+    if tasks is None and (task_dir or limit):
+        raise BlrinferError("--task-dir and --limit are for --tasks; for a text, use --max-windows")
+    if tasks is not None:
+        if any(flag is not None for flag in (text, images, max_windows)):
+            raise BlrinferError("--tasks bring their own data; drop --text, --images and --max-windows")
+        from blrinfer.eval.tasks import measure_tasks
+
+        names = [name.strip() for name in tasks.split(",")]
+        _print_tasks(measure_tasks(model, names, task_dir, limit, seq_len, baseline, device, cap), as_json)
+        return
     from blrinfer.eval.images import measure_images
     from blrinfer.eval.protocol import measure
 
@@ -41,6 +56,17 @@ def evaluate(
         print(json.dumps(result))
     else:
         table([*quality_rows(result), (unit.capitalize(), result[unit]), ("Protocol", result["protocol"])])
+
+
+def _print_tasks(result: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result))
+        return
+    sides = list(filter(None, (result["tasks"], result["baseline_tasks"])))
+    rows = [
+        (task, name, *(f"{side[task][name]:.4f}" for side in sides)) for task in sides[0] for name in sides[0][task]
+    ]
+    table([("Task", "Figure", "Model", "Baseline")[: 2 + len(sides)], *rows])
 
 
 def _counts(text: str) -> list[int]:
@@ -66,6 +92,7 @@ def bench(
     compiled: Annotated[bool, Option("--compile", help="Run both models under torch.compile.")] = False,
     device: Device = None,
     as_json: Json = False,
+    _: Trust = False,
 ) -> None:
     """Time prefill and decode, and measure peak memory, beside the dense model."""
     counts = None if tokens is None else _counts(tokens)

@@ -5,6 +5,15 @@ from typing import Annotated
 
 import typer
 
+
+def _trust(context: typer.Context, allowed: bool) -> bool:
+    if allowed:
+        from blrinfer.models.checkpoint import trusting
+
+        context.with_resource(trusting(True))
+    return allowed
+
+
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")]
 Checkpoint = Annotated[Path, typer.Argument(metavar="DIR", help="A folder that blrinfer has written.")]
 Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. Default: a GPU if there is one.")]
@@ -14,4 +23,5 @@ Cap = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint that is in the output folder.")]
 Seed = Annotated[int, typer.Option(help="Chooses the windows of text.")]
+Trust = Annotated[bool, typer.Option("--trust-remote-code", callback=_trust, help="Let the model run code of its own.")]
 Window = Annotated[int | None, typer.Option(help="Tokens in a window. Default: 1024 on a GPU, 512 on a CPU.")]

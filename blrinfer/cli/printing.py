@@ -1,5 +1,6 @@
 """Figures as a person reads them."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,14 @@ _FIGURES = (
     ("agreement", "Top-class agreement", ".1%", ""),
     ("output_error", "Relative error of the output", ".4f", ""),
 )
+
+
+def grouped(names: Sequence[str]) -> str:
+    """Names that differ only in their numbers, as one pattern with its count."""
+    patterns: dict[str, list[str]] = {}
+    for name in names:
+        patterns.setdefault(re.sub(r"\b\d+\b", "*", name), []).append(name)
+    return ", ".join(f"{key} ({len(own)})" if own[1:] else own[0] for key, own in patterns.items()) or "nothing"
 
 
 def table(rows: Sequence[Sequence[object]]) -> None:

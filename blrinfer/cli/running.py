@@ -2,11 +2,12 @@
 
 import json
 import math
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
-from blrinfer.cli.options import Checkpoint, Device, Json, Model
+from blrinfer.cli.options import Checkpoint, Device, Json, Model, Trust
 from blrinfer.cli.printing import table
 from blrinfer.errors import BlrinferError
 from blrinfer.sizes import size
@@ -20,6 +21,7 @@ def generate(
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
     seed: Annotated[int | None, Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")] = None,
     device: Device = None,
+    _: Trust = False,
 ) -> None:
     """Continue a prompt, printing the text as it comes."""
     if not 0 <= temperature < math.inf:
@@ -51,11 +53,20 @@ def _layer_row(layer: dict[str, Any]) -> tuple[str, ...]:
     return (*head, "x".join(map(str, layer["grid"])), tiles, listed)
 
 
-def inspect(folder: Checkpoint, as_json: Json = False) -> None:
+def inspect(
+    folder: Checkpoint,
+    as_json: Json = False,
+    plot: Annotated[Path | None, Option(help="Draw the tiles' ranks into this file, such as ranks.png.")] = None,
+    verify: Annotated[bool, Option("--verify", help="Read every tensor, and compare its checksum.")] = False,
+    _: Trust = False,
+) -> None:
     """Check a checkpoint, and list each layer's grid and ranks."""
+    from blrinfer.eval.picture import draw_ranks
     from blrinfer.models.summary import inspect
 
-    found = inspect(folder)
+    found = inspect(folder, verify)
+    if plot:
+        draw_ranks(found, plot)
     if as_json:
         print(json.dumps(found))
         return
@@ -67,5 +78,6 @@ def inspect(folder: Checkpoint, as_json: Json = False) -> None:
             ("Keep", f"{found['keep']:.4f} ({found['values']:,} of {found['dense_values']:,} values)"),
             ("Size", f"{size(found['bytes'])} in {found['dtype']}"),
             ("Format version", found["format_version"]),
+            *([("Checksums", f"all {found['verified_tensors']} agree")] if verify else []),
         ]
     )

@@ -9,10 +9,13 @@ from blrinfer.converters.planning import Plan
 from blrinfer.converters.sampling import bare_prompts, sample
 from blrinfer.converters.settings import Settings
 from blrinfer.errors import BlrinferError
-from blrinfer.eval.text import read_text, windows_of
+from blrinfer.eval.quality import check_tokens
+from blrinfer.eval.text import read_windows
 from blrinfer.models.streaming import Streamed
 from blrinfer.progress import say
 from blrinfer.team import Team
+
+_POOL = 4  # windows to choose from, for each that is needed
 
 
 class Windows(NamedTuple):
@@ -22,12 +25,12 @@ class Windows(NamedTuple):
     held_out: Tensor
 
 
-def from_text(source: str, tokenizer: Any, count: int, length: int, seed: int, flag: str) -> Tensor:
-    """Up to `count` of a text's windows, in random order."""
+def from_text(source: str, tokenizer: Any, enough: int, length: int, seed: int, flag: str) -> Tensor:
+    """A text's windows in random order. Of a long text, only as much is read as gives `enough`."""
     if tokenizer is None:
         raise BlrinferError("reading text needs the model's tokenizer; pass it as tokenizer=")
-    windows = windows_of(read_text(source, "train", flag), tokenizer, length)
-    return windows[torch.randperm(len(windows), generator=torch.Generator().manual_seed(seed))[:count]]
+    windows = read_windows(source, "train", flag, tokenizer, length, enough).windows
+    return windows[torch.randperm(len(windows), generator=torch.Generator().manual_seed(seed))]
 
 
 def _sampled(model: Streamed, tokenizer: Any, plan: Plan, seed: int, team: Team, progress: bool) -> Tensor:
@@ -45,7 +48,8 @@ def gather(model: Streamed, tokenizer: Any, settings: Settings, plan: Plan, team
     if settings.calibration in ("self", "none"):
         windows = _sampled(model, tokenizer, plan, settings.seed, team, progress)
     else:
-        windows = from_text(settings.calibration, tokenizer, count + held_out, length, settings.seed, "--calibration")
+        windows = from_text(settings.calibration, tokenizer, _POOL * count, length, settings.seed, "--calibration")
+        check_tokens(model.outline, windows := windows[: count + held_out])
         needed = count + 1 if settings.samples else 2
         if len(windows) < needed:
             raise BlrinferError(

@@ -1,7 +1,6 @@
 """The converter's entrance: from a user's arguments to settings, and to the converter for that kind of model."""
 
 import os
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -19,14 +18,14 @@ from blrinfer.converters.settings import Settings
 from blrinfer.converters.source import check_finite, check_in_memory, check_structure
 from blrinfer.errors import BlrinferError
 from blrinfer.eval.examples import Example
-from blrinfer.models.checkpoint import Source, load, load_image_processor, load_tokenizer
+from blrinfer.models.checkpoint import Source, load, load_image_processor, load_preprocessor, load_tokenizer, trusting
 from blrinfer.models.devices import pick_device
-from blrinfer.models.families import Family, family_of
+from blrinfer.models.families import family_of
 from blrinfer.models.memory import HOST, LIBRARY_BYTES, Room, held_to, room_on
+from blrinfer.models.publishing import publishable
 from blrinfer.models.streaming import Streamed, opened
 from blrinfer.models.summary import tensor_bytes
 from blrinfer.models.walk import working_copy
-from blrinfer.models.writing import save_with
 from blrinfer.sizes import parse_size
 
 
@@ -50,6 +49,7 @@ def compress(
     max_size: str | int | None = None,
     max_gpu_memory: str | int | None = None,
     scratch_dir: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False,
 ) -> Any:
     """Compress a model, and return the result as a new one with a `save_pretrained`. The source is not changed.
 
@@ -80,6 +80,7 @@ def compress(
         max_gpu_memory: A cap on the device's memory, in bytes or as "8GB". A result that is larger than the cap, or
             than what is free, comes back on the CPU.
         scratch_dir: Where to keep files while it works: by default the system's temporary folder.
+        trust_remote_code: Whether a stored model may run code of its own.
 
     The sizes, and the divergence from the source, are in `result.config.quantization_config.report`. A module that
     is not a transformers model has them in `result.quantization_config.report`.
@@ -92,6 +93,13 @@ def compress(
     }
     settings = Settings.asked(keep, structure, grid, recipe, **windows, **sizes)
     room = room_on(pick_device(device), parse_size(max_gpu_memory, "max_gpu_memory"))
+    with trusting(trust_remote_code):
+        return _compress(model, tokenizer, example_inputs, settings, room, scratch_dir, progress)
+
+
+def _compress(
+    model: Any, tokenizer: Any, example_inputs: Any, settings: Settings, room: Room, scratch_dir: Any, progress: bool
+) -> Any:
     if isinstance(model, nn.Module):
         check_structure(model, settings.recipe)
         check_in_memory(model)
@@ -107,14 +115,11 @@ def compress(
         return compress_other(dense, tokenizer, example_inputs, settings, room.device, progress)
 
 
-_PREPROCESSORS: dict[Family, Callable[[Any], Any]] = {"language": load_tokenizer, "image": load_image_processor}
-
-
 def _preprocessor(model: Any) -> Any:
     """The one stored with a model object. It may have come without, and only some calibrations need one."""
     with suppress(BlrinferError):
-        if (family := family_of(model)) in _PREPROCESSORS and model.name_or_path:
-            return _PREPROCESSORS[family](model.name_or_path)
+        if isinstance(model, PreTrainedModel) and model.name_or_path:
+            return load_preprocessor(model.name_or_path)
     return None
 
 
@@ -132,9 +137,7 @@ def compress_language(
         fits = tensor_bytes(streamed.outline) + LIBRARY_BYTES <= room.bytes
         with torch.inference_mode(False):
             result = streamed.whole(model.device if model is structured else room.device if fits else HOST)
-    if tokenizer is not None:
-        save_with(result, tokenizer)
-    return result
+    return publishable(result, tokenizer)
 
 
 def compress_other(
@@ -146,9 +149,7 @@ def compress_other(
     processor = _preprocessor(model) if processor is None else processor
     batches = _examples(model, inputs, processor, settings, device, progress)
     result = convert_module(model, batches, settings, device, progress)
-    if processor is not None and isinstance(result, PreTrainedModel):
-        save_with(result, processor)
-    return result
+    return publishable(result, processor) if isinstance(result, PreTrainedModel) else result
 
 
 def _examples(

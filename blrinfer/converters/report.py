@@ -9,7 +9,7 @@ from blrinfer.formats.quantized import FLOAT
 from blrinfer.models.embeddings import Int8Embedding
 from blrinfer.models.plugin import BlrinferConfig
 from blrinfer.models.records import FORMAT_VERSION, layer_records
-from blrinfer.models.summary import summarize, tensor_bytes
+from blrinfer.models.summary import summarize, tensor_bytes, uncompressed
 
 
 def described(
@@ -19,12 +19,14 @@ def described(
         "source": getattr(source, "name_or_path", ""),
         "keep": summarize(result)["keep"],
         "structure": settings.structure,
+        "grid": settings.grid and str(settings.grid),
         "factor_dtype": settings.factor_dtype,
         "max_size": settings.max_size,
         "seed": settings.seed,
         "calibration": source_name(settings.calibration),
         "dense_bytes": tensor_bytes(source),
         "bytes": tensor_bytes(result),
+        "uncompressed": uncompressed(result),
         **more,
     }
     layers = layer_records(result)

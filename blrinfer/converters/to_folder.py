@@ -12,6 +12,7 @@ from blrinfer.converters.scratch import resumable
 from blrinfer.converters.settings import Settings
 from blrinfer.converters.unfinished import fingerprint, folder_for
 from blrinfer.errors import BlrinferError
+from blrinfer.models.card import card_text
 from blrinfer.models.checkpoint import load, load_tokenizer
 from blrinfer.models.devices import pick_device
 from blrinfer.models.memory import held_to, room_on
@@ -69,5 +70,7 @@ def compress_to(
                 result = convert(dense, tokenizer, settings, plan, scratch, progress and team.leads, team)
                 if team.leads:
                     clear_staging(output)
-                    save_streamed(result, tokenizer, output, overwrite)
+                    save_streamed(
+                        result, tokenizer, card_text(result.config.quantization_config.report), output, overwrite
+                    )
     return result.config.quantization_config.report if team.leads else None

@@ -10,6 +10,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from blrinfer.errors import BlrinferError, CannotWrite
+from blrinfer.eval.documents import without_column
 
 _RUN = "run.json"
 
@@ -20,7 +21,7 @@ def folder_for(output: Path, parent: Path | None = None) -> Path:
 
 def fingerprint(source: str | Path) -> str:
     """Of the names, sizes and times of a file, or of those in a folder. Anything else has no files."""
-    paths = sorted(Path(source).iterdir()) if Path(source).is_dir() else [Path(source)]
+    paths = sorted(Path(source).iterdir()) if Path(source).is_dir() else [Path(without_column(str(source))[0])]
     files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file()]
     return hashlib.sha256(repr(files).encode()).hexdigest()
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from blrinfer.errors import BlrinferError
 from blrinfer.eval.capped import evaluate_within
 from blrinfer.eval.quality import evaluate
-from blrinfer.eval.text import WIKITEXT, read_text, source_name, window_length, windows_of
+from blrinfer.eval.text import WIKITEXT, read_windows, source_name, window_length
 from blrinfer.models.checkpoint import load_config, load_to_run, load_tokenizer
 from blrinfer.models.devices import pick_device
 from blrinfer.models.memory import Room, held_to, room_on
@@ -45,7 +45,7 @@ def measure(
     if baseline and load_tokenizer(baseline).get_vocab() != tokenizer.get_vocab():
         raise BlrinferError(f"{baseline} has another tokenizer than {model}, so they cannot be compared")
     source, special = (WIKITEXT, True) if text is None else (text, False)
-    windows = windows_of(read_text(source, "test", "--text"), tokenizer, length, special)
+    windows, whole = read_windows(source, "test", "--text", tokenizer, length, max_windows, special)
     scored = windows[:max_windows]
     with launched(where) as (team, where):
         result = _scored(list(filter(None, (model, baseline))), scored, room_on(where, cap), team)
@@ -53,6 +53,6 @@ def measure(
         return None
     protocol = (
         f"{source_name(source)} as one string, {'with' if special else 'without'} special tokens, "
-        f"{len(scored)} of {len(windows)} non-overlapping windows of {length}"
+        f"{len(scored)} of {'' if whole else 'over '}{len(windows)} non-overlapping windows of {length}"
     )
     return {**result, "model": model, "baseline": baseline, "seq_len": length, "protocol": protocol}

@@ -1,80 +1,30 @@
-"""Reading text from a file or a data set on the hub, and cutting it into windows of tokens."""
+"""Cutting a text into windows of tokens."""
 
-import codecs
-import re
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import huggingface_hub
-import pyarrow.parquet
 import torch
 from torch import Tensor
 
 from blrinfer.errors import BlrinferError
+from blrinfer.eval.documents import pieces, without_column
 from blrinfer.models.walk import context_length
 
 WIKITEXT = "Salesforce/wikitext:wikitext-2-raw-v1"
+_CHARACTERS_AT_ONCE = 2**22  # a tokenizer takes some hundred bytes for each
 
 
-def _read_file(path: Path) -> str:
-    data = path.read_bytes()
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        return data.decode(encoding).replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        raise BlrinferError(f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8") from None
-
-
-def _rows(file: str | Path) -> list[str]:
-    try:
-        columns = pyarrow.parquet.read_schema(file).names
-        if "text" not in columns:
-            raise BlrinferError(f"{Path(file).name} has no column 'text'; it has {', '.join(columns)}")
-        return [row or "" for row in pyarrow.parquet.read_table(file, columns=["text"])["text"].to_pylist()]
-    except pyarrow.ArrowException as error:
-        raise BlrinferError(f"{file} is not a readable parquet file: {error}") from None
-
-
-def _read_data_set(name: str, split: str, flag: str) -> str:
-    repository, _, subset = name.partition(":")
-    try:
-        files = huggingface_hub.list_repo_files(repository, repo_type="dataset")
-        pattern = re.compile(rf"({re.escape(subset) + '/' if subset else '.*/|'})({split}\b.*)\.parquet")
-        chosen = sorted(filter(pattern.fullmatch, files))
-        subsets = sorted({file.split("/")[0] for file in chosen if "/" in file})
-        if len(subsets) > 1:
-            raise BlrinferError(f"{name} has several subsets; name one as {name}:SUBSET ({', '.join(subsets)})")
-        paths = [huggingface_hub.hf_hub_download(repository, file, repo_type="dataset") for file in chosen]
-    except BlrinferError:
-        raise
-    except Exception as error:  # the hub client's errors share no base class but this one
-        raise BlrinferError(
-            f"{name} is no file here, and cannot be reached among the hub's data sets ({type(error).__name__}). "
-            f"Pass a text file with {flag}"
-        ) from error
-    if not paths:
-        raise BlrinferError(f"the data set {name} has no {split} split in parquet; pass a text file with {flag}")
-    return "\n\n".join(row for path in paths for row in _rows(path))
-
-
-def read_text(source: str, split: str, flag: str) -> str:
-    """The text of a file, or the rows of a data set's split joined by two newlines.
-
-    A data set is `owner/name` or `owner/name:subset`. `flag` is the option to name in an error.
-    """
-    path = Path(source)
-    if path.is_file():
-        return "\n\n".join(_rows(path)) if path.suffix == ".parquet" else _read_file(path)
-    if path.is_dir():
-        raise BlrinferError(f"{source} is a folder; {flag} takes a file or a data set")
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", source) or path.suffix in (".txt", ".parquet"):
-        raise BlrinferError(f"the file {source} does not exist; {flag} takes a file or a data set (owner/name)")
-    return _read_data_set(source, split, flag)
+class Text(NamedTuple):
+    windows: Tensor  # [windows, length]
+    whole: bool  # read to its end
 
 
 def source_name(source: str) -> str:
-    """How a report names a text: a file without the folders that led to it."""
-    return Path(source).name if Path(source).is_file() else source
+    """How a report names a text: a file or a folder without the folders that led to it."""
+    path = Path(name := without_column(source)[0])
+    return path.resolve().name + source.removeprefix(name) if path.exists() else source
 
 
 def window_length(config: Any, asked: int | None, default: int) -> int:
@@ -88,12 +38,34 @@ def window_length(config: Any, asked: int | None, default: int) -> int:
     return asked
 
 
-def windows_of(text: str, tokenizer: Any, length: int, special_tokens: bool = False) -> Tensor:
-    """The text, tokenized as one string, as [windows, length]. The tail is dropped."""
-    tokens = tokenizer(text, add_special_tokens=special_tokens, verbose=False)["input_ids"]
-    if len(tokens) < length:
+def _parts(strings: Iterable[str]) -> Iterator[tuple[str, bool]]:
+    """The text in long parts that end before a line or a word, and for each whether it is the last."""
+    held, count = [], 0
+    for string in strings:
+        held.append(string)
+        if (count := count + len(string)) > _CHARACTERS_AT_ONCE:
+            text = "".join(held)
+            end = next((at for gap in "\n " if (at := text.rfind(gap, len(text) // 2)) > 0), len(text))
+            yield text[:end], False
+            held, count = [text[end:]], len(text) - end
+    yield "".join(held), True
+
+
+def read_windows(
+    source: str, split: str, flag: str, tokenizer: Any, length: int, enough: int | None = None, special: bool = False
+) -> Text:
+    """The tail is dropped. Reading stops after the part that brings it to `enough` windows.
+
+    `special` adds the tokenizer's special tokens, once.
+    """
+    found: list[Tensor] = []
+    for part, whole in _parts(pieces(source, split, flag, tokenizer)):  # noqa: B007
+        tokens = tokenizer(part, add_special_tokens=special and not found, verbose=False)["input_ids"]
+        found.append(torch.tensor(tokens, dtype=torch.long))
+        if (count := sum(map(len, found))) // length >= (enough or sys.maxsize):
+            break
+    if count < length:
         raise BlrinferError(
-            f"the text has {len(tokens)} tokens, fewer than one window of {length}; "
-            "give more text or a smaller --seq-len"
+            f"the text has {count} tokens, fewer than one window of {length}; give more text or a smaller --seq-len"
         )
-    return torch.tensor(tokens[: len(tokens) // length * length]).view(-1, length)
+    return Text(torch.cat(found)[: count // length * length].view(-1, length), whole)

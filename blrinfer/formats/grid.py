@@ -36,6 +36,9 @@ class Grid:
             return cls(int(match[1]), int(match[2]))
         raise BlrinferError(f"the grid {text!r} is neither strips:N nor ROWSxCOLS, such as strips:4 or 4x4")
 
+    def __str__(self) -> str:
+        return f"strips:{self.rows}" if self.strips else f"{self.rows}x{self.columns}"
+
     def over(self, height: int, width: int) -> Tiling:
         rows, columns = (1, self.rows) if self.strips and width > height else (self.rows, self.columns)
         large = min(height // rows, width // columns) >= _LARGE_TILE and height % 64 == width % 64 == 0

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -32,6 +33,19 @@ _HUB_OPTIONS = (
 )
 
 
+_trusted = ContextVar("trust_remote_code", default=False)
+
+
+@contextmanager
+def trusting(allowed: bool) -> Iterator[None]:
+    """Whether the models that are opened within may run code of their own."""
+    earlier = _trusted.set(allowed)
+    try:
+        yield
+    finally:
+        _trusted.reset(earlier)
+
+
 @contextmanager
 def _opening(source: Source, what: str) -> Iterator[None]:
     """Turn the many ways in which transformers fails to open a source into one that names the cause."""
@@ -45,6 +59,14 @@ def _opening(source: Source, what: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:
+        if "trust_remote_code" in str(error):
+            raise BlrinferError(
+                f"{source} runs code of its own; read that code, then pass --trust-remote-code (trust_remote_code=True)"
+            ) from error
+        if "gated repo" in str(error):
+            raise BlrinferError(
+                f"{source} is gated; ask for access on its page on the hub, then run `hf auth login`"
+            ) from error
         reason = " ".join(str(error).split("\n")[:2])
         where = "" if path.exists() else ", which is no folder here, from the hub"
         raise BlrinferError(f"cannot load the {what} of {source}{where}: {reason}") from error
@@ -52,14 +74,18 @@ def _opening(source: Source, what: str) -> Iterator[None]:
 
 def load_config(source: Source) -> Any:
     with _opening(source, "config"):
-        return AutoConfig.from_pretrained(source, trust_remote_code=False)
+        return AutoConfig.from_pretrained(source, trust_remote_code=_trusted.get())
 
 
 def skeleton(config: Any) -> Any:
     """The dense model, on the meta device."""
     kind = model_class(config)
     with torch.device("meta"):
-        return kind(config) if issubclass(kind, PreTrainedModel) else kind.from_config(config)
+        return (
+            kind(config)
+            if issubclass(kind, PreTrainedModel)
+            else kind.from_config(config, trust_remote_code=_trusted.get())
+        )
 
 
 def stored_skeleton(source: Source) -> Any:
@@ -78,7 +104,7 @@ def load(model: Source, *, like: nn.Module | None = None, **kwargs: Any) -> Any:
         if unknown := kwargs.keys() - {"device_map", "dtype"}:
             raise BlrinferError(f"{min(unknown)} is for transformers models, and {model} holds another module")
         return load_module(Path(model), config, like, **kwargs)
-    options = {"trust_remote_code": False, **kwargs}
+    options = {"trust_remote_code": _trusted.get(), **kwargs}
     with _opening(model, "weights"):
         if like is not None:
             raise BlrinferError(f"{model} holds a transformers model, which loads without like=")
@@ -106,14 +132,18 @@ def load_image_processor(source: Source) -> Any:
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     with _opening(source, "image processor"):
-        return AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
+        return AutoImageProcessor.from_pretrained(source, trust_remote_code=_trusted.get())
 
 
 def load_tokenizer(source: Source) -> Any:
     require(source, "language")
     with _opening(source, "tokenizer"):
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=_trusted.get())
     # Given a folder without tokenizer files, transformers makes up one that has no words.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise BlrinferError(f"{source} has no tokenizer; save one there with tokenizer.save_pretrained")
     return tokenizer
+
+
+def load_preprocessor(source: Source) -> Any:
+    return load_image_processor(source) if stored_family(load_config(source)) == "image" else load_tokenizer(source)

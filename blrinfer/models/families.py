@@ -27,7 +27,7 @@ def stored_family(config: Any) -> Family:
 
 def model_class(config: Any) -> Any:
     """A compressed model opens as the class that it was saved from, and a dense one with its family's head."""
-    compressed = quantization_method(config) == METHOD
+    compressed = quantization_method(config) == METHOD and not getattr(config, "auto_map", None)
     saved = getattr(transformers, (config.architectures or [""])[0], None) if compressed else None
     if isinstance(saved, type) and issubclass(saved, PreTrainedModel):
         return saved

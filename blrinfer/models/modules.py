@@ -12,6 +12,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from blrinfer.errors import BlrinferError, CheckpointError
+from blrinfer.models.card import card_text, write_card
+from blrinfer.models.checksums import header_for
 from blrinfer.models.devices import pick_device
 from blrinfer.models.plugin import BlrinferConfig
 from blrinfer.models.records import swap_in
@@ -55,7 +57,8 @@ def _save(model: Any, save_directory: Any) -> None:
     tensors = {names[0]: tensor.detach().to("cpu", copy=True).contiguous() for names, tensor in _names_by_tensor(model)}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").unlink(missing_ok=True)
-    save_file(tensors, folder / _WEIGHTS)
+    save_file(tensors, folder / _WEIGHTS, header_for(tensors))
+    write_card(folder, card_text(model.quantization_config.report))
     (folder / "config.json").write_text(json.dumps(config, indent=2), "utf-8")
 
 

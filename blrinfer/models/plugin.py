@@ -8,6 +8,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from blrinfer.errors import BlrinferError, CheckpointError
 from blrinfer.formats.quantized import FLOAT
+from blrinfer.models.checksums import header_for
 from blrinfer.models.embeddings import swap_embeddings
 from blrinfer.models.layer import TLRLinear
 from blrinfer.models.records import METHOD, check_known, check_version, swap_in
@@ -63,4 +64,12 @@ class BlrinferQuantizer(HfQuantizer):
                 layer.place_table()
         # Factors and scales are ordinary floats, so the bans on casting and training quantized models do not apply.
         model.is_quantized = False
-        return model
+        from blrinfer.models.publishing import publishable  # which imports this module
+
+        return publishable(model)
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, str]]:
+        from transformers.core_model_loading import revert_weight_conversion
+
+        state = model.state_dict()
+        return None, header_for(state | revert_weight_conversion(model, state))

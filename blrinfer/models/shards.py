@@ -3,15 +3,30 @@
 transformers would load a model with a tensor missing, and fill the gap with random values.
 """
 
-from collections.abc import Iterable, Mapping
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from blrinfer.errors import CheckpointError
-from blrinfer.models.walk import base_of
+from blrinfer.models.walk import NEURON_ORDER, base_of, source_shape_of
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """As transformers finds them."""
+    if (single := folder / "model.safetensors").exists():
+        return [single]
+    try:
+        names = json.loads((folder / "model.safetensors.index.json").read_text("utf-8"))["weight_map"].values()
+        return [folder / name for name in sorted(set(names))]
+    except FileNotFoundError:
+        raise CheckpointError(f"{folder} has neither model.safetensors nor an index of shards") from None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise CheckpointError(f"the index of shards in {folder} is damaged") from None
 
 
 def stored_shapes(files: Iterable[str | Path]) -> dict[str, tuple[int, ...]]:
@@ -38,7 +53,24 @@ def _needed(model: Any) -> dict[str, Tensor]:
     }
 
 
-def check_tensors(model: Any, files: Iterable[str | Path]) -> None:
+def _check_orders(model: Any, files: Iterable[str | Path]) -> None:
+    """Each `neuron_order` must name neurons of the source's MLP, and none twice."""
+    layers = (layer for layer in model.modules() if hasattr(layer, NEURON_ORDER))
+    most = max((source_shape_of(layer)[1] for layer in layers), default=0)
+    for file in files:
+        with safe_open(file, "pt") as shard:
+            names = shard.keys()
+            for name in (name for name in names if name.endswith(NEURON_ORDER)):
+                order = shard.get_tensor(name)
+                if (
+                    order.dtype != torch.int32
+                    or len(order.unique()) != order.numel()
+                    or not all(0 <= n < most for n in order.tolist())
+                ):
+                    raise CheckpointError(f"the tensor {name} has indices that repeat, or lie outside 0 to {most - 1}")
+
+
+def check_tensors(model: Any, files: Sequence[str | Path]) -> None:
     from transformers.core_model_loading import revert_weight_conversion
 
     prefix = f"{model.base_model_prefix}."
@@ -48,6 +80,7 @@ def check_tensors(model: Any, files: Iterable[str | Path]) -> None:
     renamed = {name: needed.pop(name) for name in list(needed) if name.removeprefix(prefix) not in stored}
     needed |= revert_weight_conversion(model, renamed)
     check_shapes(needed, {name: stored[short] for name in needed if (short := name.removeprefix(prefix)) in stored})
+    _check_orders(model, files)
 
 
 def check_shapes(needed: Mapping[str, Tensor], stored: Mapping[str, tuple[int, ...]]) -> None:

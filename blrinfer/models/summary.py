@@ -7,13 +7,14 @@ from typing import Any
 
 from torch import nn
 
-from blrinfer.errors import BlrinferError, CheckpointError
+from blrinfer.errors import BlrinferError
 from blrinfer.models.checkpoint import Source, load_config, skeleton
+from blrinfer.models.checksums import verify
 from blrinfer.models.layer import CompressedLinear
 from blrinfer.models.modules import module_config, outline
 from blrinfer.models.plugin import BlrinferConfig
 from blrinfer.models.records import METHOD, quantization_method
-from blrinfer.models.shards import check_tensors
+from blrinfer.models.shards import check_tensors, weight_files
 from blrinfer.models.walk import NEURON_ORDER, counted_layers, shape_of, source_shape_of
 
 VALUES_AN_INDEX = 2  # an int32 index takes the bytes of two 16-bit values, and counts as that towards keep
@@ -39,14 +40,21 @@ def summarize(model: nn.Module) -> dict[str, Any]:
     return {"keep": values / dense_values, "values": values, "dense_values": dense_values, "layers": layers}
 
 
+def uncompressed(model: nn.Module) -> list[str]:
+    """The matrices that are stored as they are."""
+    compressed = [m for m in model.modules() if isinstance(m, CompressedLinear)]
+    factors = {id(parameter) for layer in compressed for parameter in layer.parameters()}
+    return [n for n, p in model.named_parameters() if p.dim() > 1 and p.is_floating_point() and id(p) not in factors]
+
+
 def tensor_bytes(model: nn.Module) -> int:
     """The bytes of the tensors that a checkpoint of the model holds. Tied ones count once."""
     tensors = {id(tensor): tensor for tensor in model.state_dict(keep_vars=True).values()}
     return sum(tensor.nbytes for tensor in tensors.values())
 
 
-def inspect(folder: Source) -> dict[str, Any]:
-    """Check and summarize a compressed checkpoint, from its config and its files' headers."""
+def inspect(folder: Source, checksums: bool = False) -> dict[str, Any]:
+    """Check and summarize a compressed checkpoint. Without `checksums`, its config and files' headers are enough."""
     if not Path(folder).is_dir():
         raise BlrinferError(f"{folder} is not a folder; give the output of blrinfer compress")
     plain = module_config(folder)
@@ -54,9 +62,7 @@ def inspect(folder: Source) -> dict[str, Any]:
     if quantization_method(config) != METHOD:
         raise BlrinferError(f"{folder} is not a blrinfer checkpoint; make one with blrinfer compress")
     records = BlrinferConfig(**config.quantization_config)
-    files = sorted(Path(folder).glob("*.safetensors"))
-    if not files:
-        raise CheckpointError(f"{folder} has no safetensors files")
+    files = weight_files(Path(folder))
     if plain is None:
         records.apply_to(model := skeleton(config))
         check_tensors(model, files)
@@ -67,6 +73,7 @@ def inspect(folder: Source) -> dict[str, Any]:
         "bytes": sum(file.stat().st_size for file in files),
         "dtype": str(config.dtype).removeprefix("torch."),
         "embeddings": records.embeddings,
+        "verified_tensors": verify(files) if checksums else None,
         "report": records.report,
         **summarize(model),
     }

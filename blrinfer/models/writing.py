@@ -7,40 +7,34 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers.dynamic_module_utils import custom_object_save
 
 from blrinfer.errors import BlrinferError, CannotWrite
+from blrinfer.models.card import write_card
 from blrinfer.models.checkpoint import Source
+from blrinfer.models.checksums import header_for
 from blrinfer.models.memory import HOST
 from blrinfer.models.records import METHOD
 from blrinfer.models.streaming import Streamed
 
+EXPORTED = "exported_by_blrinfer"  # a field of the config, by which --overwrite knows a dense output
 _SHARD_BYTES = 2**27  # a shard ends with the block that takes it past this
-
-
-def _save_both(model: Any, tokenizer: Any, save_directory: Source, *args: Any, **kwargs: Any) -> None:
-    type(model).save_pretrained(model, save_directory, *args, **kwargs)
-    if kwargs.get("is_main_process", True):
-        tokenizer.save_pretrained(save_directory)
-
-
-def save_with(model: Any, tokenizer: Any) -> None:
-    """Make the model's `save_pretrained` write a whole checkpoint: its caller may never have seen the tokenizer.
-
-    An image processor serves as one.
-    """
-    model.save_pretrained = partial(_save_both, model, tokenizer)
 
 
 def _is_output(folder: Path) -> bool:
     try:
-        return json.loads((folder / "config.json").read_text())["quantization_config"]["quant_method"] == METHOD
+        config = json.loads((folder / "config.json").read_text("utf-8"))
+        return (
+            config["quantization_config"]["quant_method"] == METHOD
+            if "quantization_config" in config
+            else config[EXPORTED]
+        )
     except (OSError, ValueError, KeyError, TypeError):
         return False
 
@@ -118,13 +112,13 @@ def _shards(model: Streamed) -> Iterator[dict[str, Tensor]]:
             shard = {}
 
 
-def save_streamed(model: Streamed, tokenizer: Any, folder: Path, overwrite: bool) -> None:
+def save_streamed(model: Streamed, preprocessor: Any, card: str, folder: Path, overwrite: bool) -> None:
     """The config goes last, so that not even the hidden folder of a killed run can be loaded."""
     with staged(folder, overwrite) as new:
         new.mkdir()
         contents, total = [], 0
         for number, shard in enumerate(_shards(model)):
-            save_file(shard, new / str(number), {"format": "pt"})
+            save_file(shard, new / str(number), header_for(shard))
             contents.append(list(shard))
             total += sum(tensor.nbytes for tensor in shard.values())
         count = len(contents)
@@ -135,7 +129,11 @@ def save_streamed(model: Streamed, tokenizer: Any, folder: Path, overwrite: bool
             places = {name: file for file, names in zip(files, contents, strict=True) for name in names}
             index = {"metadata": {"total_size": total}, "weight_map": places}
             (new / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-        tokenizer.save_pretrained(new)
-        model.outline.generation_config.save_pretrained(new)
+        write_card(new, card)
+        for companion in (preprocessor, getattr(model.outline, "generation_config", None)):
+            if companion is not None:
+                companion.save_pretrained(new)
+        if model.outline._auto_class is not None:  # its architecture is remote code, which must travel with it
+            custom_object_save(model.outline, new, config=model.config)
         model.config.architectures, model.config.dtype = [type(model.outline).__name__], model.dtype
         model.config.save_pretrained(new)

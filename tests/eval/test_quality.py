@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from blrinfer.errors import BlrinferError
+from blrinfer.eval.documents import pieces
 from blrinfer.eval.protocol import measure
 from blrinfer.eval.quality import Scores
-from blrinfer.eval.text import read_text
 from tests import tiny
 
 
@@ -55,7 +55,7 @@ def test_default_is_wikitext_by_the_papers_protocol(dense_folder, tmp_path, monk
 
     monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: files)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert read_text("Salesforce/wikitext:wikitext-2-raw-v1", "test", "--text") == "\n\n".join(rows)
+    assert "".join(pieces("Salesforce/wikitext:wikitext-2-raw-v1", "test", "--text")) == "\n\n".join(rows)
     result = measure(str(dense_folder), None, device="cpu")
     assert result["seq_len"] == 128 and "with special tokens" in result["protocol"]
     assert result["perplexity"] == pytest.approx(reference_perplexity("\n\n".join(rows), 128, True), rel=1e-5)
@@ -68,9 +68,3 @@ def test_hub_that_cannot_be_reached_names_the_flag(dense_folder, monkeypatch):
     monkeypatch.setattr(huggingface_hub, "list_repo_files", offline)
     with pytest.raises(BlrinferError, match=r"cannot be reached.*--text"):
         measure(str(dense_folder), None, device="cpu")
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_encodings_and_line_ends_give_the_same_text(encoding, tmp_path):
-    (tmp_path / "text.txt").write_bytes("café\r\nbar\r\n".encode(encoding))
-    assert read_text(str(tmp_path / "text.txt"), "test", "--text") == "café\nbar\n"

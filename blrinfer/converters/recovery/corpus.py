@@ -1,6 +1,5 @@
 """The windows that a recovery trains on: the user's text, and text that the teacher samples."""
 
-import sys
 from typing import Any
 
 import torch
@@ -33,7 +32,7 @@ def gather(
         prompts = bare_prompts(teacher, tokenizer, held_out + count)
     else:
         # `compress` calibrates on the start of this order, and the model is too good there. So hold out its end.
-        own = from_text(settings.text, tokenizer, sys.maxsize, length, settings.seed, "--text").flip(0)
+        own = from_text(settings.text, tokenizer, 2 * wanted + _HELD_OUT, length, settings.seed, "--text").flip(0)
         if len(own) < 2:
             raise BlrinferError(
                 f"{settings.text} fills one window of {length} tokens, and another is needed to hold out; "

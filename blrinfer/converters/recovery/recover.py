@@ -24,6 +24,7 @@ from blrinfer.models import checkpoint, writing
 from blrinfer.models.devices import bfloat16_pays, pick_device
 from blrinfer.models.footprint import footprint
 from blrinfer.models.memory import LIBRARY_BYTES, Room, held_to, room_on
+from blrinfer.models.publishing import publishable
 from blrinfer.models.streaming import Streamed, opened
 from blrinfer.models.summary import inspect
 from blrinfer.models.walk import counted_layers, shape_of
@@ -147,7 +148,6 @@ def recover(
         "after": after,
     }
     result.config.quantization_config.report.setdefault("recoveries", []).append(record)
-    writing.save_with(result, tokenizer)
-    writing.save(result, output, overwrite)
+    writing.save(publishable(result, tokenizer), output, overwrite)
     state.remove()
     return record

@@ -1,0 +1,90 @@
+"""`blrinfer export`: an ordinary dense checkpoint of the source's shapes, written a block at a time."""
+
+import copy
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from blrinfer.converters.neurons import Reordering
+from blrinfer.errors import BlrinferError
+from blrinfer.models.card import card_text
+from blrinfer.models.checkpoint import load_preprocessor, skeleton
+from blrinfer.models.layer import CompressedLinear
+from blrinfer.models.memory import HOST
+from blrinfer.models.modules import module_config
+from blrinfer.models.streaming import Streamed, named_tensors, opened
+from blrinfer.models.summary import inspect, tensor_bytes
+from blrinfer.models.walk import NEURON_ORDER, as_stored, bias_of, find_blocks, shape_of, weight_of
+from blrinfer.models.writing import EXPORTED, check_destination, save_streamed
+
+
+def _weight(layer: Any) -> Tensor:
+    return layer.matrix.to_dense() if isinstance(layer, CompressedLinear) else weight_of(layer)
+
+
+def _spread(values: Tensor, places: Tensor, count: int, dim: int = 0) -> Tensor:
+    """Neurons back in their places. Those that were left out are zero."""
+    whole = values.new_zeros(*values.shape[:dim], count, *values.shape[dim + 1 :])
+    return whole.index_copy_(dim, places.long(), values)
+
+
+def _dense_block(block: nn.Module, outline: nn.Module, mlps: dict[str, list[str]]) -> dict[str, Tensor]:
+    """`outline` is the dense block, and `mlps` has the producers of each sorted MLP's last layer."""
+    tensors, layers = named_tensors(block), dict(block.named_modules())
+    weights = {name: _weight(layer) for name, layer in layers.items() if isinstance(layer, CompressedLinear)}
+    for consumer, producers in mlps.items():
+        order, neurons = getattr(layers[consumer], NEURON_ORDER), shape_of(outline.get_submodule(consumer))[1]
+        weights[consumer] = _spread(weights.get(consumer, weight_of(layers[consumer])), order, neurons, 1)
+        for name in producers:
+            height = shape_of(outline.get_submodule(name))[0]
+            rows = Reordering(producers, consumer, order, neurons).rows(height)
+            weights[name] = _spread(weights.get(name, weight_of(layers[name])), rows, height)
+            if (bias := bias_of(layers[name])) is not None:
+                tensors[f"{name}.bias"] = _spread(bias, rows, height)
+    return tensors | {f"{name}.weight": as_stored(outline.get_submodule(name), w) for name, w in weights.items()}
+
+
+def densified(model: Streamed) -> Streamed:
+    config, (prefix, _) = copy.deepcopy(model.config), find_blocks(model.outline)
+    reordered = vars(config).pop("quantization_config").reordered
+    setattr(config, EXPORTED, True)
+    outline, ends = skeleton(config).to(model.dtype), named_tensors(model.outline)
+    outline.generation_config = getattr(model.outline, "generation_config", None)
+
+    @lru_cache(maxsize=1)
+    def block(index: int) -> dict[str, Tensor]:
+        start = f"{prefix}.{index}."
+        mlps = {
+            name.removeprefix(start): [producer.removeprefix(start) for producer in record["producers"]]
+            for name, record in reordered.items()
+            if name.startswith(start)
+        }
+        return _dense_block(model.block(index, HOST, model.dtype), find_blocks(outline)[1][index], mlps)
+
+    def read(name: str) -> Tensor:
+        if name.startswith(f"{model.path}."):
+            index, _, inside = name.removeprefix(f"{model.path}.").partition(".")
+            return block(int(index))[inside]
+        if ends[name].dtype == torch.int8:
+            return ends[name] * ends[name.removesuffix("weight") + "scales"][:, None]
+        return ends[name]
+
+    return Streamed(outline, read)
+
+
+@torch.no_grad()
+def export(folder: Path, output: Path, overwrite: bool) -> int:
+    """Gives the bytes of the dense weights."""
+    report, preprocessor = inspect(folder)["report"], None
+    if module_config(folder) is not None:
+        raise BlrinferError(f"export is for transformers models, and {folder} holds another module")
+    check_destination(output, overwrite, source=folder)
+    with suppress(BlrinferError):  # the checkpoint has none
+        preprocessor = load_preprocessor(folder)
+    with opened(folder) as model:
+        save_streamed(dense := densified(model), preprocessor, card_text(report, dense=True), output, overwrite)
+    return tensor_bytes(dense.outline)

@@ -1,0 +1,65 @@
+"""Tasks of lm-evaluation-harness, on a stored model."""
+
+import sys
+from contextlib import redirect_stdout
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from blrinfer.errors import BlrinferError
+from blrinfer.eval.capped import least_bytes
+from blrinfer.eval.text import window_length
+from blrinfer.models.checkpoint import load_tokenizer
+from blrinfer.models.devices import pick_device
+from blrinfer.models.footprint import footprint
+from blrinfer.models.memory import Room, held_to, room_on
+from blrinfer.models.streaming import opened
+
+
+def _scores(name: str, tasks: list[str], manager: Any, limit: int | None, seq_len: int | None, room: Room) -> Any:
+    from lm_eval import simple_evaluate
+    from lm_eval.models.huggingface import HFLM
+
+    tokenizer = load_tokenizer(name)
+    with opened(name) as model:
+        size, length = footprint(model.outline, room.device), window_length(model.config, seq_len, 2048)
+        room.require(needed := least_bytes([size, size], length), "evaluation", "; a smaller --seq-len needs less")
+        resident = int(min(size.blocks, (room.bytes - needed) / size.block_bytes))
+        harness = HFLM(model.on(room.device, resident), tokenizer=tokenizer, backend="causal", max_length=length)
+        try:
+            results = simple_evaluate(harness, tasks=tasks, task_manager=manager, limit=limit)["results"]
+        except OSError as error:
+            raise BlrinferError(f"a task's data cannot be loaded: {error}") from error
+    return {
+        task: {key.removesuffix(",none"): value for key, value in figures.items() if "," in key and value != "N/A"}
+        for task, figures in results.items()
+    }
+
+
+def measure_tasks(
+    model: str,
+    tasks: list[str],
+    folder: Path | None,
+    limit: int | None,
+    seq_len: int | None,
+    baseline: str | None,
+    device: str | None,
+    cap: int | None,
+) -> dict[str, Any]:
+    """`folder` has YAML files of the user's own tasks. The baseline runs after the model, and not beside it."""
+    if find_spec("lm_eval") is None:
+        raise BlrinferError("--tasks needs lm-evaluation-harness: pip install 'blrinfer[tasks]'")
+    if folder is not None and not folder.is_dir():
+        raise BlrinferError(f"the folder {folder} does not exist")
+    from lm_eval.tasks import TaskManager
+
+    own = None if folder is None else TaskManager(include_path=str(folder), include_defaults=False)
+    # Indexing the harness's thousands of tasks takes seconds.
+    manager = own if own and set(tasks) <= set(own.all_tasks) else TaskManager(include_path=folder and str(folder))
+    if unknown := [task for task in tasks if task not in manager.all_tasks]:
+        raise BlrinferError(
+            f"there is no task {unknown[0]!r}; `lm-eval ls tasks` lists them, and --task-dir adds yours"
+        )
+    with held_to(room := room_on(pick_device(device), cap)), redirect_stdout(sys.stderr):
+        ours, theirs = (name and _scores(name, tasks, manager, limit, seq_len, room) for name in (model, baseline))
+    return {"model": model, "baseline": baseline, "limit": limit, "tasks": ours, "baseline_tasks": theirs}

@@ -1,0 +1,83 @@
+"""`save_pretrained` and `push_to_hub` for a compressed model, so that they give a whole checkpoint.
+
+transformers' own leave out the tokenizer, and push an empty card.
+"""
+
+import copy
+import tempfile
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi
+
+from blrinfer.errors import BlrinferError
+from blrinfer.models.card import card_text, write_card
+from blrinfer.models.checkpoint import load_preprocessor
+from blrinfer.models.plugin import BlrinferQuantizer
+
+
+class _Publisher:
+    """The model holds it, so it must not hold the model: `del model` would then free no memory."""
+
+    def __init__(self, model: Any, shallow: Any, preprocessor: Any) -> None:
+        # In `load(...).save_pretrained(...)` the model is gone before the call, and its shallow copy serves.
+        self._model, self._shallow, self._preprocessor = weakref.ref(model), shallow, preprocessor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Publisher, (self.model, self._shallow, self._preprocessor)
+
+    @property
+    def model(self) -> Any:
+        model = self._model()
+        return self._shallow if model is None else model
+
+    def _write(self, folder: Path, tags: Sequence[str], *args: Any, **kwargs: Any) -> None:
+        model, preprocessor = self.model, self._preprocessor
+        type(model).save_pretrained(model, folder, *args, **kwargs)
+        if kwargs.get("is_main_process", True):
+            if preprocessor is None and model.name_or_path:
+                with suppress(BlrinferError):  # the checkpoint that it came from had none
+                    preprocessor = load_preprocessor(model.name_or_path)
+            if preprocessor is not None:
+                preprocessor.save_pretrained(folder)
+            write_card(folder, card_text(model.config.quantization_config.report, tags=tags))
+
+    def save_pretrained(self, save_directory: Any, *args: Any, push_to_hub: bool = False, **kwargs: Any) -> None:
+        if (folder := Path(save_directory)).is_file():
+            raise BlrinferError(f"{folder} is a file; choose a folder")
+        hub = {name: kwargs.pop(name) for name in _HUB_OPTIONS if name in kwargs}
+        self._write(folder, (), *args, **kwargs)
+        if push_to_hub:
+            _upload(folder, hub.pop("repo_id", folder.name), **hub)
+
+    def push_to_hub(
+        self, repo_id: str, *, max_shard_size: Any = "50GB", tags: Sequence[str] | None = None, **hub: Any
+    ) -> Any:
+        with tempfile.TemporaryDirectory() as folder:
+            self._write(Path(folder), tags or (), max_shard_size=max_shard_size)
+            return _upload(Path(folder), repo_id, **hub)
+
+
+_HUB_OPTIONS = ("repo_id", "private", "token", "revision", "create_pr", "commit_message", "commit_description")
+
+
+def _upload(folder: Path, repo_id: str, private: bool | None = None, token: Any = None, **commit: Any) -> Any:
+    hub = HfApi(token=token)
+    repo_id = hub.create_repo(repo_id, private=private, exist_ok=True).repo_id
+    if commit.get("revision") and not commit["revision"].startswith("refs/pr"):
+        hub.create_branch(repo_id, branch=commit["revision"], exist_ok=True)
+    return hub.upload_folder(repo_id=repo_id, folder_path=folder, **commit)
+
+
+def publishable(model: Any, preprocessor: Any = None) -> Any:
+    """`preprocessor` is a tokenizer or an image processor: by default the one stored where the model came from."""
+    for name in ("save_pretrained", "push_to_hub"):
+        vars(model).pop(name, None)
+    if getattr(model, "hf_quantizer", None) is None:
+        model.hf_quantizer = BlrinferQuantizer(model.config.quantization_config)  # which writes the checksums
+    publisher = _Publisher(model, copy.copy(model), preprocessor)
+    model.save_pretrained, model.push_to_hub = publisher.save_pretrained, publisher.push_to_hub
+    return model
