@@ -15,10 +15,17 @@ from blrinfer.converters.others import convert_module
 from blrinfer.converters.planning import plan_conversion, require_memory, stored_language_model
 from blrinfer.converters.scratch import temporary
 from blrinfer.converters.settings import Settings
-from blrinfer.converters.source import check_finite, check_in_memory, check_structure
+from blrinfer.converters.source import check_dense, check_finite, check_in_memory, check_structure
 from blrinfer.errors import BlrinferError
 from blrinfer.eval.examples import Example
-from blrinfer.models.checkpoint import Source, load, load_image_processor, load_preprocessor, load_tokenizer, trusting
+from blrinfer.models.checkpoint import (
+    Source,
+    load_complete,
+    load_image_processor,
+    load_preprocessor,
+    load_tokenizer,
+    trusting,
+)
 from blrinfer.models.devices import pick_device
 from blrinfer.models.families import family_of
 from blrinfer.models.memory import HOST, LIBRARY_BYTES, Room, held_to, room_on
@@ -101,17 +108,17 @@ def _compress(
     model: Any, tokenizer: Any, example_inputs: Any, settings: Settings, room: Room, scratch_dir: Any, progress: bool
 ) -> Any:
     if isinstance(model, nn.Module):
-        check_structure(model, settings.recipe)
+        check_dense(getattr(model, "config", None))
         check_in_memory(model)
-        structured = model if family_of(model) == "language" else None
+        language = family_of(model) == "language"
     elif isinstance(model, str | os.PathLike):
-        structured = stored_language_model(model, settings)
+        language = stored_language_model(model, settings) is not None
     else:
         raise BlrinferError(f"compress takes a hub id, a folder or a module, and was given a {type(model).__name__}")
-    if structured is not None and example_inputs is None:
-        return compress_language(model, structured, tokenizer, settings, room, scratch_dir, progress)
+    if language and example_inputs is None:
+        return compress_language(model, tokenizer, settings, room, scratch_dir, progress)
     with held_to(room):
-        dense = model if isinstance(model, nn.Module) else load(model, device_map=room.device)
+        dense = model if isinstance(model, nn.Module) else load_complete(model, device_map=room.device)
         return compress_other(dense, tokenizer, example_inputs, settings, room.device, progress)
 
 
@@ -124,19 +131,21 @@ def _preprocessor(model: Any) -> Any:
 
 
 def compress_language(
-    model: Any, structured: Any, tokenizer: Any, settings: Settings, room: Room, scratch_dir: Any, progress: bool
+    model: Any, tokenizer: Any, settings: Settings, room: Room, scratch_dir: Any, progress: bool
 ) -> Any:
-    """`structured` is the model itself, or the skeleton of a stored one."""
-    require_memory(plan := plan_conversion(structured, settings, room))
+    given = Streamed.of(model).with_split_experts() if isinstance(model, nn.Module) else None
+    outline = given.outline if given else stored_language_model(model, settings)
+    check_structure(outline, settings.recipe)
+    require_memory(plan := plan_conversion(outline, settings, room))
     if tokenizer is None:
-        tokenizer = _preprocessor(model) if model is structured else load_tokenizer(model)
+        tokenizer = _preprocessor(model) if given else load_tokenizer(model)
     with temporary(scratch_dir) as scratch, ExitStack() as stack:
         scratch.require(plan.scratch_bytes)
-        dense = Streamed.of(model) if model is structured else stack.enter_context(opened(model, scratch.folder))
+        dense = given or stack.enter_context(opened(model, scratch.folder)).with_split_experts()
         streamed = convert(dense, tokenizer, settings, plan, scratch, progress)
         fits = tensor_bytes(streamed.outline) + LIBRARY_BYTES <= room.bytes
         with torch.inference_mode(False):
-            result = streamed.whole(model.device if model is structured else room.device if fits else HOST)
+            result = streamed.whole(model.device if given else room.device if fits else HOST)
     return publishable(result, tokenizer)
 
 

@@ -2,9 +2,8 @@
 
 import copy
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +12,7 @@ from blrinfer.converters.neurons import Reordering
 from blrinfer.errors import BlrinferError
 from blrinfer.models.card import card_text
 from blrinfer.models.checkpoint import load_preprocessor, skeleton
+from blrinfer.models.experts import experts_in
 from blrinfer.models.layer import CompressedLinear
 from blrinfer.models.memory import HOST
 from blrinfer.models.modules import module_config
@@ -22,20 +22,20 @@ from blrinfer.models.walk import NEURON_ORDER, as_stored, bias_of, find_blocks, 
 from blrinfer.models.writing import EXPORTED, check_destination, save_streamed
 
 
-def _weight(layer: Any) -> Tensor:
-    return layer.matrix.to_dense() if isinstance(layer, CompressedLinear) else weight_of(layer)
-
-
 def _spread(values: Tensor, places: Tensor, count: int, dim: int = 0) -> Tensor:
     """Neurons back in their places. Those that were left out are zero."""
     whole = values.new_zeros(*values.shape[:dim], count, *values.shape[dim + 1 :])
     return whole.index_copy_(dim, places.long(), values)
 
 
+def _under(tensors: dict[str, Tensor], prefix: str, name: str) -> Tensor:
+    return tensors[f"{prefix}.{name}"].float()
+
+
 def _dense_block(block: nn.Module, outline: nn.Module, mlps: dict[str, list[str]]) -> dict[str, Tensor]:
     """`outline` is the dense block, and `mlps` has the producers of each sorted MLP's last layer."""
     tensors, layers = named_tensors(block), dict(block.named_modules())
-    weights = {name: _weight(layer) for name, layer in layers.items() if isinstance(layer, CompressedLinear)}
+    weights = {name: layer.matrix.to_dense() for name, layer in layers.items() if isinstance(layer, CompressedLinear)}
     for consumer, producers in mlps.items():
         order, neurons = getattr(layers[consumer], NEURON_ORDER), shape_of(outline.get_submodule(consumer))[1]
         weights[consumer] = _spread(weights.get(consumer, weight_of(layers[consumer])), order, neurons, 1)
@@ -45,7 +45,11 @@ def _dense_block(block: nn.Module, outline: nn.Module, mlps: dict[str, list[str]
             weights[name] = _spread(weights.get(name, weight_of(layers[name])), rows, height)
             if (bias := bias_of(layers[name])) is not None:
                 tensors[f"{name}.bias"] = _spread(bias, rows, height)
-    return tensors | {f"{name}.weight": as_stored(outline.get_submodule(name), w) for name, w in weights.items()}
+    dense = dict(outline.named_modules())
+    tensors |= {f"{name}.weight": as_stored(dense.get(name), weight) for name, weight in weights.items()}
+    for at, experts in experts_in(block).items():
+        tensors |= {f"{at}.{name}": stack for name, stack in experts.stacks(partial(_under, tensors, at)).items()}
+    return tensors
 
 
 def densified(model: Streamed) -> Streamed:

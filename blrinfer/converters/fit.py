@@ -75,7 +75,8 @@ class Fitter:
 
         def started(names: list[str]) -> dict[str, LayerFit]:
             targets = {name: weight_of(reordered.get_submodule(name)) for name in names}
-            if method.correct_drift:
+            # The two streams send different tokens to an expert, so its drift cannot be measured.
+            if method.correct_drift and names not in wiring.routed:
                 # An MLP's last layer aims at the output of all neurons, those that are left out too.
                 blocks = (reordered if names in producers else dense, block)
                 inputs, errors = drift_moments(runner, index, blocks, streams, names, names == [wiring.residual])
@@ -88,7 +89,7 @@ class Fitter:
             }
 
         fits, loss = {}, 0.0
-        for names in wiring.groups:
+        for names in wiring.routed + wiring.groups:
             for name, fit in self.spender.fit(index, started(names), method.sweeps).items():
                 layer = block.get_submodule(name)
                 set_dense(layer, fit.weight, bias_of(layer))

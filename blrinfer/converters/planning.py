@@ -17,6 +17,7 @@ from blrinfer.eval.text import window_length
 from blrinfer.formats.quantized import bytes_a_value
 from blrinfer.models.checkpoint import Source, load_config, stored_skeleton
 from blrinfer.models.devices import bfloat16_pays
+from blrinfer.models.experts import experts_in, split_experts
 from blrinfer.models.families import family_of
 from blrinfer.models.footprint import Footprint, footprint
 from blrinfer.models.memory import HOST, LIBRARY_BYTES, Room
@@ -56,6 +57,7 @@ def _block_bytes(size: Footprint, tokens: int, itemsize: int) -> int:
     """The peak of a block's survey, fit or refinement. `itemsize` is that of the activations."""
     weights, linear = 4 * size.block, 4 * sum(map(math.prod, size.layers))
     moments, largest = 4 * sum(height**2 for height, _ in size.layers), 4 * size.widest**2
+    moments += max(0, 4 * sum(width**2 for _, width in size.layers) - 2 * largest)  # with experts, H counts too
     activations = tokens * (8 * size.widest * itemsize + 60 * size.hidden)
     return int(_MARGIN * (weights + max(3 * linear + moments + 6 * largest, 7.5 * linear + activations)))
 
@@ -115,12 +117,12 @@ def plan_conversion(model: Any, settings: Settings, room: Room, processes: int =
     spare = min(spare, HOST_CACHE_BYTES + (most + 1) * size.block_bytes) if on_cpu else spare
     seconds, sampling = _sampling(model.config, size, -(-(count + held_out) // processes), length, spare, most)
 
-    # A block's gradients make way for its fitted layers. Weights with more than two axes are rearranged on disk.
+    # A block's gradients make way for its fitted layers. transformers stacks a source's experts on disk.
     stored, linear = linear_values(model, settings)
     gradients = (size.blocks + 2) * count * length * size.hidden * itemsize
     itemsize = model.dtype.itemsize
     fitted = min(stored * bytes_a_value(settings.storages[0], itemsize), bytes_for_layers(model, None, settings))
-    rearranged = sum(parameter.nbytes for parameter in model.parameters() if parameter.dim() > 2)
+    rearranged = sum(map(tensor_bytes, experts_in(model).values()))
     scratch = int(max(gradients, fitted) + 2 * size.block_bytes + rearranged)
     output = tensor_bytes(model) - embedding_savings(model, settings) - int(linear * itemsize - fitted)
     return Plan(room, count, held_out, length, least, scratch, output, home, sampling, seconds)
@@ -138,5 +140,6 @@ def stored_language_model(source: Source, settings: Settings) -> Any:
     check_dense(load_config(source))
     if family_of(model := stored_skeleton(source)) != "language":
         return None
+    split_experts(model)
     check_structure(model, settings.recipe)
     return model

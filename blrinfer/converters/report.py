@@ -7,6 +7,7 @@ from blrinfer.converters.settings import Settings
 from blrinfer.eval.text import source_name
 from blrinfer.formats.quantized import FLOAT
 from blrinfer.models.embeddings import Int8Embedding
+from blrinfer.models.experts import experts_in
 from blrinfer.models.plugin import BlrinferConfig
 from blrinfer.models.records import FORMAT_VERSION, layer_records
 from blrinfer.models.summary import summarize, tensor_bytes, uncompressed
@@ -31,6 +32,5 @@ def described(
     }
     layers = layer_records(result)
     embeddings = "int8" if any(isinstance(module, Int8Embedding) for module in result.modules()) else FLOAT
-    return BlrinferConfig(
-        format_version=FORMAT_VERSION, layers=layers, reordered=reordered, embeddings=embeddings, report=report
-    )
+    forms = {"embeddings": embeddings, "experts": "split" if experts_in(result) else "stacked"}
+    return BlrinferConfig(format_version=FORMAT_VERSION, layers=layers, reordered=reordered, report=report, **forms)

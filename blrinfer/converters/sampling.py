@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
-from blrinfer.errors import BlrinferError
 from blrinfer.eval.quality import ROWS_AT_ONCE
 from blrinfer.models.memory import room_on
 from blrinfer.models.walk import cache_keyword
@@ -49,9 +48,9 @@ def _first_token(model: Any, tokenizer: Any) -> int:
             token = token[0] if isinstance(token, list) else token
             if token is not None and token < model.get_input_embeddings().num_embeddings:
                 return token
-    if tokenizer is not None and (newline := tokenizer("\n", add_special_tokens=False)["input_ids"]):
-        return newline[0]
-    raise BlrinferError("the model has no BOS or EOS token to start sampling from; give a calibration text")
+    # Without them a text starts after a line's end. Any other token would serve, as one in a window of hundreds.
+    newline = [] if tokenizer is None else tokenizer("\n", add_special_tokens=False)["input_ids"]
+    return newline[0] if newline else 0
 
 
 def sequence_bytes(config: Any, itemsize: int, length: int) -> int:

@@ -13,7 +13,7 @@ from blrinfer.converters.settings import Settings
 from blrinfer.converters.unfinished import fingerprint, folder_for
 from blrinfer.errors import BlrinferError
 from blrinfer.models.card import card_text
-from blrinfer.models.checkpoint import load, load_tokenizer
+from blrinfer.models.checkpoint import load_complete, load_tokenizer
 from blrinfer.models.devices import pick_device
 from blrinfer.models.memory import held_to, room_on
 from blrinfer.models.streaming import opened
@@ -47,7 +47,7 @@ def compress_to(
             if team.size > 1:
                 raise BlrinferError("only a language model's work can be shared; run one process")
             with held_to(room):
-                model = load(source, device_map=where)
+                model = load_complete(source, device_map=where)
                 save(compress_other(model, None, None, settings, where, progress), output, overwrite)
             return inspect(output)["report"]
 
@@ -67,7 +67,9 @@ def compress_to(
         with resumable(folder, run, team) as scratch:
             scratch.require(plan.scratch_bytes)
             with opened(source, scratch.folder) as dense:
-                result = convert(dense, tokenizer, settings, plan, scratch, progress and team.leads, team)
+                result = convert(
+                    dense.with_split_experts(), tokenizer, settings, plan, scratch, progress and team.leads, team
+                )
                 if team.leads:
                     clear_staging(output)
                     save_streamed(

@@ -1,6 +1,7 @@
 """Opening a model, dense or compressed."""
 
 import os
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -13,7 +14,7 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
-from blrinfer.errors import BlrinferError
+from blrinfer.errors import BlrinferError, CheckpointError
 from blrinfer.models.devices import running_dtype
 from blrinfer.models.families import NAMES, Family, model_class, stored_family
 from blrinfer.models.modules import load_module, module_config
@@ -67,7 +68,7 @@ def _opening(source: Source, what: str) -> Iterator[None]:
             raise BlrinferError(
                 f"{source} is gated; ask for access on its page on the hub, then run `hf auth login`"
             ) from error
-        reason = " ".join(str(error).split("\n")[:2])
+        reason = textwrap.shorten(" ".join(str(error).split("\n")[:2]), 240)
         where = "" if path.exists() else ", which is no folder here, from the hub"
         raise BlrinferError(f"cannot load the {what} of {source}{where}: {reason}") from error
 
@@ -114,6 +115,20 @@ def load(model: Source, *, like: nn.Module | None = None, **kwargs: Any) -> Any:
         return model_class(stored).from_pretrained(model, **options)
 
 
+def load_complete(source: Source, **kwargs: Any) -> Any:
+    """`load`, but where transformers would draw a tensor at random, it is an error."""
+    if module_config(source) is not None:
+        return load(source, **kwargs)
+    model, found = load(source, output_loading_info=True, ignore_mismatched_sizes=True, **kwargs)
+    if found["missing_keys"]:
+        raise CheckpointError(f"the tensor {min(found['missing_keys'])} is missing from {source}")
+    if found["mismatched_keys"]:
+        raise CheckpointError(
+            f"the tensor {min(found['mismatched_keys'])[0]} of {source} has another shape than its config"
+        )
+    return model
+
+
 def require(source: Source, family: Family) -> Any:
     """The config of a model that must be of that family."""
     if module_config(source) is not None or stored_family(config := load_config(source)) != family:
@@ -122,7 +137,9 @@ def require(source: Source, family: Family) -> Any:
 
 
 def load_to_run(source: Source, device: torch.device, family: Family = "language") -> Any:
-    return load(source, device_map=device, dtype=running_dtype(require(source, family).dtype, device) or "auto")
+    return load_complete(
+        source, device_map=device, dtype=running_dtype(require(source, family).dtype, device) or "auto"
+    )
 
 
 def load_image_processor(source: Source) -> Any:

@@ -10,6 +10,7 @@ from blrinfer.errors import BlrinferError, CheckpointError
 from blrinfer.formats.quantized import FLOAT
 from blrinfer.models.checksums import header_for
 from blrinfer.models.embeddings import swap_embeddings
+from blrinfer.models.experts import split_experts
 from blrinfer.models.layer import TLRLinear
 from blrinfer.models.records import METHOD, check_known, check_version, swap_in
 from blrinfer.models.shards import check_tensors
@@ -30,10 +31,14 @@ class BlrinferConfig(QuantizationConfigMixin):
         self.reordered: dict[str, Any] = fields["reordered"]
         self.embeddings: str = fields.get("embeddings", FLOAT)
         check_known("the embeddings have storage", self.embeddings, (FLOAT, "int8"))
+        self.experts: str = fields.get("experts", "stacked")
+        check_known("the experts are", self.experts, ("stacked", "split"))
         self.report: dict[str, Any] = fields["report"]
 
     def apply_to(self, model: Any) -> None:
         """Give a model on the meta device the structure that these records describe."""
+        if self.experts == "split":
+            split_experts(model)
         swap_in(model, self.layers, self.reordered)
         if self.embeddings != FLOAT:
             swap_embeddings(model)

@@ -15,9 +15,10 @@ from accelerate.hooks import remove_hook_from_module
 from accelerate.utils import has_offloaded_params
 from torch import Tensor, nn
 
-from blrinfer.errors import CheckpointError
-from blrinfer.models.checkpoint import Source, load, stored_skeleton
+from blrinfer.models.checkpoint import Source, load_complete, stored_skeleton
 from blrinfer.models.devices import running_dtype
+from blrinfer.models.experts import experts_in, split_experts
+from blrinfer.models.shards import check_shapes
 from blrinfer.models.walk import find_blocks
 
 
@@ -64,6 +65,18 @@ class Streamed:
     def variant(self, read: Callable[[str], Tensor]) -> "Streamed":
         """One with an outline and a config of its own, which the caller may change."""
         return Streamed(_copy_with(self.outline, "", lambda _, tensor: tensor), read)
+
+    def with_split_experts(self) -> "Streamed":
+        """The same model, with every expert's matrices as linear layers."""
+
+        def read(name: str) -> Tensor:
+            if (owner := next((owner for owner in experts if name.startswith(f"{owner}.")), None)) is None:
+                return self.read(name)
+            return experts[owner].part_of(name.removeprefix(f"{owner}."), lambda stack: self.read(f"{owner}.{stack}"))
+
+        split_experts((split := self.variant(read)).outline)
+        experts = experts_in(split.outline)
+        return split
 
     def value(self, name: str, tensor: Tensor, device: torch.device | None, dtype: torch.dtype | None = None) -> Tensor:
         """What a tensor of the outline stands for. Only parameters take the type."""
@@ -132,10 +145,10 @@ def opened(source: Source, scratch: Path | None = None) -> Iterator[Streamed]:
     with tempfile.TemporaryDirectory(prefix="rearranged-", dir=scratch) as folder:
         places = _blocks_on_disk(stored_skeleton(source))
         with _quiet("accelerate.big_modeling"):  # it warns that weights are on disk
-            model, found = load(source, device_map=places, offload_folder=folder, output_loading_info=True)
-        if missing := found["missing_keys"]:
-            raise CheckpointError(f"the tensor {min(missing)} is missing from {source}")
+            model = load_complete(source, device_map=places, offload_folder=folder)
         weights = next(filter(has_offloaded_params, model.modules()))._hf_hook.weights_map.dataset
+        on_disk = {name: tensor for name, tensor in model.named_parameters() if tensor.is_meta}
+        check_shapes(on_disk, {name: tuple(weights[name].shape) for name in on_disk if name in weights.index})
         remove_hook_from_module(model, recurse=True)
         del model.hf_device_map
         for module in model.modules():

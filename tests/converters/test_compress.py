@@ -19,8 +19,7 @@ def divergence(model):
 
 def converted(name="llama", structure="auto", dense=None, **method):
     settings = Settings(0.6, structure, samples=64, seq_len=32, method=Method(**method))
-    dense = dense or tiny.model(name)
-    return compress_language(dense, dense, None, settings, room_on(HOST), None, progress=False)
+    return compress_language(dense or tiny.model(name), None, settings, room_on(HOST), None, progress=False)
 
 
 @pytest.mark.parametrize("keep", [0.3, 0.55, 0.9])

@@ -1,0 +1,80 @@
+"""Experts as linear layers. transformers stacks a block's experts in two tensors, where each can have only one size."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# An expert's layer, the stack that it comes from, and its share of that stack's rows. These names must match none of
+# the patterns by which transformers renames or merges tensors as it loads them.
+_LAYERS = {"into_gate": ("gate_up_proj", 0, 2), "into_up": ("gate_up_proj", 1, 2), "out": ("down_proj", 0, 1)}
+
+
+def is_stacked(module: Any) -> bool:
+    """Whether it has transformers' common interface for gated experts."""
+    return getattr(module, "has_gate", False) and isinstance(getattr(module, "gate_up_proj", None), nn.Parameter)
+
+
+class SplitExperts(nn.Module):
+    def __init__(self, stacked: Any) -> None:
+        """On the meta device."""
+        super().__init__()
+        count, neurons, hidden = (stacked.down_proj if stacked.is_transposed else stacked.down_proj.mT).shape
+        like = {"bias": stacked.has_bias, "device": "meta", "dtype": stacked.down_proj.dtype}
+        shapes = ((hidden, neurons), (hidden, neurons), (neurons, hidden))
+        self.each: Any = nn.ModuleList(
+            nn.ModuleDict({name: nn.Linear(*shape, **like) for name, shape in zip(_LAYERS, shapes, strict=True)})
+            for _ in range(count)
+        )
+        # It still knows the activation. In a tuple, so that no loader looks in it for weights.
+        self._original = (copy.copy(stacked),)
+        self._original[0]._parameters = {}
+
+    def groups(self) -> Iterator[list[str]]:
+        """The layers that read one input."""
+        for number in range(len(self.each)):
+            yield from ([f"each.{number}.{name}" for name in names] for names in (("into_gate", "into_up"), ("out",)))
+
+    def part_of(self, name: str, stacks: Callable[[str], Tensor]) -> Tensor:
+        """One of its parameters, from the stacked module's."""
+        _, number, layer, kind = name.split(".")
+        stack, part, parts = _LAYERS[layer]
+        whole = stacks(stack + "_bias" * (kind == "bias"))[int(number)]
+        return (whole.t() if self._original[0].is_transposed else whole).chunk(parts)[part].contiguous()
+
+    def stacks(self, own: Callable[[str], Tensor]) -> dict[str, Tensor]:
+        """The stacked module's parameters, from dense ones under its own names."""
+        original, found = self._original[0], {}
+        for stack in ("gate_up_proj", "down_proj"):
+            layers = [layer for layer, (source, *_) in _LAYERS.items() if source == stack]
+            for kind in ("weight", "bias")[: 1 + original.has_bias]:
+                each = (torch.cat([own(f"each.{n}.{layer}.{kind}") for layer in layers]) for n in range(len(self.each)))
+                found[stack + "_bias" * (kind == "bias")] = torch.stack(
+                    [e.t() if original.is_transposed else e for e in each]
+                )
+        return found
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """hidden_states: [tokens, hidden]; the others: [tokens, experts a token]."""
+        total = torch.zeros_like(hidden_states)
+        for number in top_k_index.unique().tolist():
+            (tokens, slots), expert = torch.where(top_k_index == number), self.each[number]
+            x = hidden_states[tokens]
+            y = expert["out"](
+                self._original[0]._apply_gate(torch.cat([expert["into_gate"](x), expert["into_up"](x)], 1))
+            )
+            total.index_add_(0, tokens, (y * top_k_weights[tokens, slots, None]).to(total.dtype))
+        return total
+
+
+def experts_in(module: nn.Module) -> dict[str, SplitExperts]:
+    return {name: own for name, own in module.named_modules() if isinstance(own, SplitExperts)}
+
+
+def split_experts(model: nn.Module) -> None:
+    """Of a model whose blocks are on the meta device."""
+    for name, module in list(model.named_modules()):
+        if is_stacked(module):
+            model.set_submodule(name, SplitExperts(module))

@@ -1,0 +1,24 @@
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import blrinfer
+from blrinfer.models.layer import KINDS as LAYERS
+from blrinfer.models.summary import inspect
+from tests import tiny
+from tests.models.released import FOLDER, KINDS
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_stored_checkpoint_gives_its_stored_logits(kind):
+    assert inspect(FOLDER / kind, checksums=True)["verified_tensors"] > 10
+    logits = tiny.logits(blrinfer.load(FOLDER / kind, dtype=torch.float32))[0, -4:]
+    torch.testing.assert_close(logits, load_file(FOLDER / f"{kind}.logits")["logits"], rtol=0, atol=1e-3)
+
+
+def test_every_kind_and_storage_has_one():
+    layers = [layer for kind in KINDS for layer in inspect(FOLDER / kind)["layers"] if layer["kind"] != "dense"]
+    assert {layer["kind"] for layer in layers} == set(LAYERS)
+    assert {layer["storage"] for layer in layers} == set(LAYERS["tlr"].STORAGES)
+    assert {kind for layer in layers for kind in layer["tiles"]} >= {"pivoted", "low-rank", "dense", "blast"}
+    assert {layer.get("pivot_side") for layer in layers if "pivoted" in layer["tiles"]} == {"inner", "outer"}
