@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from blrinfer.errors import BlrinferError
+from blrinfer.models.devices import pick_device
 from blrinfer.sizes import size
 
 HOST = torch.device("cpu")
@@ -38,7 +39,7 @@ class Room(NamedTuple):
 
 def room_on(device: torch.device, cap: int | None = None) -> Room:
     """The cap, or less if the card or torch's memory fraction allows less."""
-    free = math.inf
+    free, device = math.inf, pick_device(device)  # which gives it an index
     if device.type == "cuda":
         unused, total = torch.cuda.mem_get_info(device)
         allowed = torch.cuda.get_per_process_memory_fraction(device) * total

@@ -20,7 +20,7 @@ from blrinfer.models.shards import check_tensors
 class BlrinferConfig(QuantizationConfigMixin):
     """The `quantization_config` of a compressed model. docs/checkpoint.md describes the fields."""
 
-    def __init__(self, **fields: Any) -> None:
+    def __init__(self, /, **fields: Any) -> None:
         check_version(fields.get("format_version"))
         for name in ("layers", "reordered", "report"):
             if not isinstance(fields.get(name), dict):

@@ -19,6 +19,7 @@ from tests import tiny
 FOLDER = Path(__file__).parent / "format-1"
 KINDS = {
     "pivoted": {},
+    "outer-pivots": {},
     "grid": {"structure": "tlr", "grid": "2x2"},
     "monarch": {"structure": "monarch", "grid": "2x2"},
     "interleaved": {"structure": "monarch", "grid": "2x2"},
@@ -43,7 +44,11 @@ def _dense(kind):
 
 def write(kind):
     torch.manual_seed(0)
-    model = blrinfer.compress(_dense(kind), 0.6, **KINDS[kind], **tiny.QUICK)
+    dense = _dense(kind)
+    if kind == "outer-pivots":  # input channels without weight cannot be pivots
+        for layer in dense.model.layers[0].mlp.up_proj, dense.model.layers[0].mlp.gate_proj:
+            layer.weight.detach()[:, :16] = 0
+    model = blrinfer.compress(dense, 0.6, **KINDS[kind], **tiny.QUICK)
     if kind == "interleaved":
         for name, layer in compressed_layers(model).items():
             new = MonarchLinear(layer.matrix._replace(layout=replace(layer.layout, interleaved=True)), layer.bias)
