@@ -130,6 +130,8 @@ def _preprocessor(model: Any) -> Any:
     return None
 
 
+@torch.inference_mode(False)
+@torch.no_grad()
 def compress_language(
     model: Any, tokenizer: Any, settings: Settings, room: Room, scratch_dir: Any, progress: bool
 ) -> Any:
@@ -144,8 +146,7 @@ def compress_language(
         dense = given or stack.enter_context(opened(model, scratch.folder)).with_split_experts()
         streamed = convert(dense, tokenizer, settings, plan, scratch, progress)
         fits = tensor_bytes(streamed.outline) + LIBRARY_BYTES <= room.bytes
-        with torch.inference_mode(False):
-            result = streamed.whole(model.device if given else room.device if fits else HOST)
+        result = streamed.whole(model.device if given else room.device if fits else HOST)
     return publishable(result, tokenizer)
 
 

@@ -92,7 +92,6 @@ def _windows(
     return Windows(*(scratch.tensor("windows", name).clone() for name in Windows._fields))
 
 
-@torch.inference_mode(False)
 @torch.no_grad()
 def convert(
     model: Streamed,

@@ -112,7 +112,7 @@ def plan_conversion(model: Any, settings: Settings, room: Room, processes: int =
     home = device if least + 5 * 4 * stream <= 0.9 * room.bytes else HOST
 
     # A CPU maps the weights from their files, and holds no more of them than would raise its peak.
-    most = min(size.blocks, least // (size.block_bytes)) if on_cpu else size.blocks
+    most = min(size.blocks, least // size.block_bytes) if on_cpu else size.blocks
     spare = room.bytes - LIBRARY_BYTES - ends
     spare = min(spare, HOST_CACHE_BYTES + (most + 1) * size.block_bytes) if on_cpu else spare
     seconds, sampling = _sampling(model.config, size, -(-(count + held_out) // processes), length, spare, most)

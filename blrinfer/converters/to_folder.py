@@ -12,6 +12,7 @@ from blrinfer.converters.scratch import resumable
 from blrinfer.converters.settings import Settings
 from blrinfer.converters.unfinished import fingerprint, folder_for
 from blrinfer.errors import BlrinferError
+from blrinfer.eval.documents import pieces
 from blrinfer.models.card import card_text
 from blrinfer.models.checkpoint import load_complete, load_tokenizer
 from blrinfer.models.devices import pick_device
@@ -53,6 +54,8 @@ def compress_to(
 
         plan, tokenizer = plan_conversion(skeleton, settings, room, team.size), load_tokenizer(source)
         require_memory(plan)
+        if settings.calibration not in ("self", "none"):  # so that a mistake in it comes before the download
+            any(pieces(settings.calibration, "train", "--calibration", tokenizer))
         run = {
             **asdict(settings),
             "model": [source, fingerprint(source), getattr(skeleton.config, "_commit_hash", None)],

@@ -41,7 +41,7 @@ def summarize(model: nn.Module) -> dict[str, Any]:
 
 
 def uncompressed(model: nn.Module) -> list[str]:
-    """The matrices that are stored as they are."""
+    """The matrices that stay dense, in floating point."""
     compressed = [m for m in model.modules() if isinstance(m, CompressedLinear)]
     factors = {id(parameter) for layer in compressed for parameter in layer.parameters()}
     return [n for n, p in model.named_parameters() if p.dim() > 1 and p.is_floating_point() and id(p) not in factors]

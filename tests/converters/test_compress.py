@@ -168,3 +168,11 @@ def test_neurons_that_are_normalised_together_are_all_kept(activation):
         block.mlp.act_fn = activation
     model = blrinfer.compress(dense, 0.4, **tiny.QUICK)
     assert [len(block.mlp.down_proj.neuron_order) for block in model.model.layers] == [184, 184]
+
+
+def test_in_inference_mode_the_result_can_still_be_trained():
+    dense, tokens = tiny.model(), torch.randint(96, (2, 8))
+    with torch.inference_mode():
+        model = blrinfer.compress(dense, 0.5, **tiny.QUICK)
+    model(tokens, labels=tokens).loss.backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
