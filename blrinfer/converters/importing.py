@@ -20,7 +20,7 @@ from blrinfer.formats.layout import TLRLayout
 from blrinfer.formats.packing import Factors, pack
 from blrinfer.models.card import card_text, write_card
 from blrinfer.models.checkpoint import skeleton
-from blrinfer.models.checksums import header_for
+from blrinfer.models.checksums import header_for, sort_headers
 from blrinfer.models.layer import BlastLinear, CompressedLinear, MonarchLinear
 from blrinfer.models.plugin import BlrinferConfig
 from blrinfer.models.records import FORMAT_VERSION
@@ -151,6 +151,7 @@ def import_checkpoint(source: str, output: Path, overwrite: bool) -> dict[str, A
         config.save_pretrained(new)
         tied = [name for name in model.all_tied_weights_keys if name in tensors]
         save_torch_state_dict(tensors, new, shared_tensors_to_discard=tied, metadata=header_for(tensors))
+        sort_headers(new)
         write_card(new, card_text(config.quantization_config.report))
         for file in (file for pattern in _COMPANIONS for file in folder.glob(pattern)):
             shutil.copyfile(file, new / file.name)

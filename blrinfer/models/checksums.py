@@ -26,6 +26,18 @@ def header_for(tensors: Mapping[str, Tensor]) -> dict[str, str]:
     return {"format": "pt", _FIELD: json.dumps(sums, separators=(",", ":"))}
 
 
+def sort_headers(folder: Path) -> None:
+    """safetensors writes the metadata in a random order, and one seed should give the same bytes."""
+    for path in folder.glob("model*.safetensors"):
+        with path.open("r+b") as file:
+            length = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(length))
+            header["__metadata__"] = dict(sorted(header.get("__metadata__", {}).items()))
+            if len(text := json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()) <= length:
+                file.seek(8)
+                file.write(text.ljust(length))
+
+
 def verify(files: Iterable[Path]) -> int:
     """Gives the number of tensors that were checked."""
     count = 0

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from blrinfer.errors import BlrinferError, CheckpointError
 from blrinfer.models.card import card_text, write_card
-from blrinfer.models.checksums import header_for
+from blrinfer.models.checksums import header_for, sort_headers
 from blrinfer.models.devices import pick_device
 from blrinfer.models.plugin import BlrinferConfig
 from blrinfer.models.records import swap_in
@@ -58,6 +58,7 @@ def _save(model: Any, save_directory: Any) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").unlink(missing_ok=True)
     save_file(tensors, folder / _WEIGHTS, header_for(tensors))
+    sort_headers(folder)
     write_card(folder, card_text(model.quantization_config.report))
     (folder / "config.json").write_text(json.dumps(config, indent=2), "utf-8")
 

@@ -16,6 +16,7 @@ from huggingface_hub import HfApi
 from blrinfer.errors import BlrinferError
 from blrinfer.models.card import card_text, write_card
 from blrinfer.models.checkpoint import load_preprocessor
+from blrinfer.models.checksums import sort_headers
 from blrinfer.models.plugin import BlrinferQuantizer
 
 
@@ -43,6 +44,7 @@ class _Publisher:
                     preprocessor = load_preprocessor(model.name_or_path)
             if preprocessor is not None:
                 preprocessor.save_pretrained(folder)
+            sort_headers(folder)
             write_card(folder, card_text(model.config.quantization_config.report, tags=tags))
 
     def save_pretrained(self, save_directory: Any, *args: Any, push_to_hub: bool = False, **kwargs: Any) -> None:

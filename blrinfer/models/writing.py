@@ -18,7 +18,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from blrinfer.errors import BlrinferError, CannotWrite
 from blrinfer.models.card import write_card
 from blrinfer.models.checkpoint import Source
-from blrinfer.models.checksums import header_for
+from blrinfer.models.checksums import header_for, sort_headers
 from blrinfer.models.memory import HOST
 from blrinfer.models.records import METHOD
 from blrinfer.models.streaming import Streamed
@@ -129,6 +129,7 @@ def save_streamed(model: Streamed, preprocessor: Any, card: str, folder: Path, o
             places = {name: file for file, names in zip(files, contents, strict=True) for name in names}
             index = {"metadata": {"total_size": total}, "weight_map": places}
             (new / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+        sort_headers(new)
         write_card(new, card)
         for companion in (preprocessor, getattr(model.outline, "generation_config", None)):
             if companion is not None:

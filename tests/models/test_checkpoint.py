@@ -168,3 +168,11 @@ def test_failed_save_leaves_the_old_checkpoint_and_nothing_else(copied):
         save(Failing(), copied, overwrite=True)
     assert {file: file.read_bytes() for file in copied.iterdir()} == before
     assert list(copied.parent.iterdir()) == [copied]
+
+
+def test_one_model_always_gives_the_same_bytes(checkpoint, tmp_path):
+    model, found = blrinfer.load(checkpoint), set()
+    for _ in range(12):
+        model.save_pretrained(tmp_path)
+        found.add((tmp_path / "model.safetensors").read_bytes())
+    assert len(found) == 1
