@@ -54,7 +54,7 @@ def narrower(
             rows = mlp._replace(order=torch.arange(count, device=whole.device)).rows(len(whole))
             moments = submatrix(statistics.gradients[name], rows), statistics.inputs[name]
             options[name] = start(whole[rows], *moments).independent_options()
-        return Width(count, losses[count:].sum().item(), options)
+        return Width(count, method.narrowing_cost * losses[count:].sum().item(), options)
 
     return team.map(width, list(accumulate(cut(mlp.neurons, _STEPS, 8 if mlp.neurons % 64 else 64)[:-1])))
 

@@ -20,8 +20,9 @@ class Method:
     global_price: bool = True  # otherwise every layer keeps the same share
     correct_drift: bool = True
     narrow: bool = True  # let an MLP leave out its least important neurons
+    narrowing_cost: float = 1.3  # times its loss. Refinement wins back less of a lost neuron than of a lost rank
     strips: int = 4  # at most; more than four pivoted strips would not fit the Hopper kernel
-    most_kept: float = 0.85  # of a tile, by `auto`. Factors that save less do not pay for a layer's second launch
+    most_kept: float = 0.9  # of a tile, by `auto`. Factors that save less do not pay for a layer's second launch
     sweeps: int = 4
     refine_epochs: int = 8  # at most
     refine_rate: float = 0.045  # Adam's step, in units of the fit's RMS error
