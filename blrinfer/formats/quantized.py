@@ -1,4 +1,8 @@
-"""Factors in 8 or 4 bits. A packed factor is cut into groups of consecutive values, each with one scale."""
+"""Factors in 8 or 4 bits. A packed factor is cut into groups of consecutive values, each with one scale.
+
+Outer panels are *turned*, to [outputs, components]. Both stages then read along their depth, which tensor cores need
+of 8-bit operands.
+"""
 
 import math
 from typing import NamedTuple
@@ -8,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from blrinfer.formats.layout import TLRLayout, round_up
+from blrinfer.formats.packing import PackedTLR
 
 _FP8 = torch.float8_e4m3fn
 
@@ -75,6 +80,22 @@ def bytes_a_value(name: str, itemsize: int) -> float:
     return STORAGES[name].bits / 8 + itemsize / (STORAGES[name].group or math.inf)
 
 
+def turned(layout: TLRLayout, outer: Tensor, back: bool = False) -> Tensor:
+    """The packed outer factor with each tile row's panel transposed."""
+    columns = len(layout.widths)
+    rows = [layout.tiles[start : start + columns] for start in range(0, len(layout.tiles), columns)]
+    shapes = [(sum(tile.stored_rank for tile in row), row[0].outer_shape[1]) for row in rows]
+    panels = zip(outer.split([depth * width for depth, width in shapes]), shapes, strict=True)
+    return torch.cat([panel.view(shape[::-1] if back else shape).T.flatten() for panel, shape in panels])
+
+
+class Codes(NamedTuple):
+    """One factor."""
+
+    codes: Tensor
+    scales: Tensor
+
+
 class QuantizedTLR(NamedTuple):
     layout: TLRLayout
     outer: Tensor  # codes
@@ -88,3 +109,8 @@ class QuantizedTLR(NamedTuple):
         codes, scales = zip(*map(storage.sizes, (layout.outer_size, layout.inner_size)), strict=True)
         outer, inner = (like.new_empty(size, dtype=torch.uint8) for size in codes)
         return cls(layout, outer, inner, like.new_empty(scales[0]), like.new_empty(scales[1]), storage)
+
+    def decoded(self) -> PackedTLR:
+        outer = self.storage.decode(self.outer, self.outer_scales, self.layout.outer_size)
+        inner = self.storage.decode(self.inner, self.inner_scales, self.layout.inner_size)
+        return PackedTLR(self.layout, turned(self.layout, outer, back=True), inner)

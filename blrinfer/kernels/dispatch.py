@@ -17,7 +17,7 @@ from blrinfer.kernels.grouped import GroupedStage
 from blrinfer.kernels.launch import Variant
 from blrinfer.kernels.plan import Stage, stages
 from blrinfer.kernels.tables import Placed, place
-from blrinfer.kernels.tuning import Config, HopperConfig, PortableConfig
+from blrinfer.kernels.tuning import Config, HopperConfig, MonarchConfig, PortableConfig
 
 BACKENDS = ("auto", "triton", "triton-portable", "cublas", "torch")
 HALF_TYPES = (torch.bfloat16, torch.float16)
@@ -94,7 +94,7 @@ def _on_matrices(stage: Stage, kernel: StageKernel) -> StageKernel:
     return run
 
 
-def _stage_kernel(
+def stage_kernel(
     placed: Placed, config: Config, overlap: bool, variant: Variant, interleave: bool = False
 ) -> tuple[str, StageKernel]:
     stage = placed.stage
@@ -113,7 +113,7 @@ def _stage_kernel(
     return "triton-hopper", HopperStage(placed, config, card.processors, variant)
 
 
-def _then_interleaved(layout: TLRLayout, route: Route, hopper: bool, variant: Variant) -> Route:
+def then_interleaved(layout: TLRLayout, route: Route, hopper: bool, variant: Variant) -> Route:
     """The route, which adds no bias, and after it a pass that puts the outputs in their order and adds it."""
 
     def in_torch(source: Tensor, bias: Tensor | None, target: Tensor) -> None:
@@ -132,21 +132,29 @@ def _then_interleaved(layout: TLRLayout, route: Route, hopper: bool, variant: Va
     return Route(route.names, run)
 
 
+def fused_route(layout: TLRLayout, config: MonarchConfig, variant: Variant) -> Route:
+    from blrinfer.kernels.hopper.monarch import MonarchLayer
+
+    kernel = MonarchLayer(layout, config, variant._replace(bias=False) if layout.interleaved else variant)
+    route = Route(("triton-fused", "triton-fused"), kernel)
+    return then_interleaved(layout, route, True, variant) if layout.interleaved else route
+
+
 def route_for(plan: "Plan", configs: tuple[Config, Config], hopper: bool, variant: Variant) -> Route:
     """`hopper` allows what only that card can do. A stage without a configuration runs in plain torch."""
     interleaved, last = plan.layout.interleaved, configs[1]
     # Storing outputs one by one costs a decode step less than another launch.
     if interleaved and not (isinstance(last, PortableConfig) and last.block_m <= tuning.DECODE_TOKENS):
         route = _both_stages(plan, configs, hopper, variant._replace(bias=False), False)
-        return _then_interleaved(plan.layout, route, hopper, variant)
+        return then_interleaved(plan.layout, route, hopper, variant)
     return _both_stages(plan, configs, hopper, variant, interleaved)
 
 
 def _both_stages(
     plan: "Plan", configs: tuple[Config, Config], hopper: bool, variant: Variant, interleave: bool
 ) -> Route:
-    first_name, first = _stage_kernel(plan.first, configs[0], hopper, variant._replace(bias=False))
-    second_name, second = _stage_kernel(plan.second, configs[1], hopper, variant, interleave)
+    first_name, first = stage_kernel(plan.first, configs[0], hopper, variant._replace(bias=False))
+    second_name, second = stage_kernel(plan.second, configs[1], hopper, variant, interleave)
     if isinstance(configs[0], HopperConfig) and configs[0].overlap:
         from blrinfer.kernels.hopper.stage import HopperStage, overlapped
 
@@ -155,34 +163,13 @@ def _both_stages(
     return Route((first_name, second_name), in_turn(first, second))
 
 
-def _choose(plan: "Plan", tokens: int, backend: str, variant: Variant) -> Route:
-    card, both = card_of(variant.device), (plan.first, plan.second)
-    obstacle = obstacle_to(backend.replace("auto", "triton"), variant.device, variant.dtype)
-    if obstacle and backend != "auto":
-        raise BlrinferError(f"BLRINFER_BACKEND={backend} cannot run: {obstacle}")
-    if backend == "cublas":
-        kernels = (_on_matrices(placed.stage, GroupedStage(placed, variant.dtype)) for placed in both)
-        route = Route(("cublas", "cublas"), in_turn(*kernels))
-        return _then_interleaved(plan.layout, route, False, variant) if plan.layout.interleaved else route
-    if backend == "torch" or obstacle or card is None or not plan.rank:
-        return route_for(plan, (None, None), False, variant)
-    hopper = card.major == 9 and backend != "triton-portable"
-    if hopper and variant not in plan.built:
-        from blrinfer.kernels.hopper.stage import build_all
-
-        plain = variant._replace(bias=False)
-        build_all([(plan.first, plain), (plan.second, plain if plan.layout.interleaved else variant)])
-        plan.built.add(variant)
-    return route_for(plan, tuning.configs(*both, tokens, card.processors, hopper, backend == "auto"), hopper, variant)
-
-
 class Plan:
     """A layout's stages, its table, and the kernels chosen for it so far."""
 
-    def __init__(self, layout: TLRLayout) -> None:
+    def __init__(self, layout: TLRLayout, turned: bool = False) -> None:
         self.layout = layout
         self.table: list[int] = []
-        self.first, self.second = (place(stage, self.table) for stage in stages(layout))
+        self.first, self.second = (place(stage, self.table) for stage in stages(layout, turned))
         self.rank = self.first.stage.target_width
         self.built: set[Variant] = set()
         self._routes: dict[tuple[object, ...], Route] = {}
@@ -194,11 +181,42 @@ class Plan:
         """The most tokens that go through both stages together, which bounds the intermediate."""
         return max(1, WORKSPACE_BYTES // (max(1, self.rank) * itemsize * 1024)) * 1024
 
+    def choose(self, tokens: int, backend: str, variant: Variant) -> Route:
+        card, both = card_of(variant.device), (self.first, self.second)
+        obstacle = obstacle_to(backend.replace("auto", "triton"), variant.device, variant.dtype)
+        if obstacle and backend != "auto":
+            raise BlrinferError(f"BLRINFER_BACKEND={backend} cannot run: {obstacle}")
+        if backend == "cublas":
+            kernels = (_on_matrices(placed.stage, GroupedStage(placed, variant.dtype)) for placed in both)
+            route = Route(("cublas", "cublas"), in_turn(*kernels))
+            return then_interleaved(self.layout, route, False, variant) if self.layout.interleaved else route
+        if backend == "torch" or obstacle or card is None or not self.rank:
+            return route_for(self, (None, None), False, variant)
+        hopper = card.major == 9 and backend != "triton-portable"
+        if hopper and not self.second.stage.by_width:
+            if fused := tuning.monarch_config(self.layout, tokens, card.processors):
+                return fused_route(self.layout, fused, variant)
+        if hopper and variant not in self.built:
+            from blrinfer.kernels.hopper.stage import build_all
+
+            plain = variant._replace(bias=False)
+            build_all([(self.first, plain), (self.second, plain if self.layout.interleaved else variant)])
+            self.built.add(variant)
+        return route_for(
+            self, tuning.configs(*both, tokens, card.processors, hopper, backend == "auto"), hopper, variant
+        )
+
     def route(self, tokens: int, device: torch.device, dtype: torch.dtype, bias: bool) -> Route:
-        key = (round_up(tokens, 16 if tokens <= 128 else 128), requested_backend(), device, dtype, bias)
+        key = (
+            round_up(tokens, 1 if tokens <= 8 else 16 if tokens <= 128 else 128),
+            requested_backend(),
+            device,
+            dtype,
+            bias,
+        )
         found = self._routes.get(key)
         if found is None:
-            found = self._routes[key] = _choose(self, key[0], key[1], Variant(device, dtype, bias))
+            found = self._routes[key] = self.choose(key[0], key[1], Variant(device, dtype, bias))
         return found
 
 

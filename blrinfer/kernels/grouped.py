@@ -30,9 +30,14 @@ class GroupedStage:
         stage, gemms, count = self._stage, self._gemms, len(self._gemms)
         groups = (
             Group(
-                len(source), p.width, p.depth, stage.source_width, p.depth if stage.inner else p.width, target.size(1)
+                len(source),
+                p.width,
+                p.depth,
+                stage.source_width,
+                p.depth if stage.by_width else p.width,
+                target.size(1),
             )
             for p in gemms
         )
         offsets = table[self._pointers_at : self._pointers_at + 3 * count].view(3, count)
-        GroupedGemm(groups, (False, stage.inner))((source, factor, target), offsets)
+        GroupedGemm(groups, (False, stage.by_width))((source, factor, target), offsets)

@@ -36,9 +36,10 @@ class Stage:
     """Products that together write every column of the target once."""
 
     products: tuple[Product, ...]  # in the order of their panels in the packed factor
-    inner: bool  # inner panels are stored [width, depth], outer panels [depth, width]
+    inner: bool
     source_width: int
     target_width: int
+    by_width: bool  # panels are stored [width, depth], as inner ones always are, and not [depth, width]
 
     @cached_property
     def joined(self) -> tuple[Product, ...]:
@@ -85,7 +86,8 @@ def _join(products: Iterable[Product]) -> tuple[Product, ...]:
     return tuple(joined)
 
 
-def stages(layout: TLRLayout) -> tuple[Stage, Stage]:
+def stages(layout: TLRLayout, turned: bool = False) -> tuple[Stage, Stage]:
+    """`turned` is for outer panels as quantized layers store them."""
     out_features, in_features = layout.shape
     starts = list(accumulate((tile.stored_rank for tile in layout.tiles), initial=0))
     placed = list(zip(layout.tiles, starts, strict=False))
@@ -107,4 +109,4 @@ def stages(layout: TLRLayout) -> tuple[Stage, Stage]:
             second.append(Product(tile.height - pivots, depth, start, tile.top + pivots, tile.outer_offset))
 
     rank = starts[-1]
-    return Stage(tuple(first), True, in_features, rank), Stage(tuple(second), False, rank, out_features)
+    return Stage(tuple(first), True, in_features, rank, True), Stage(tuple(second), False, rank, out_features, turned)

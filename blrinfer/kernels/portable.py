@@ -1,12 +1,17 @@
 """A stage as one Triton kernel that runs on any card from Ampere on. It also serves decoding on Hopper."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from blrinfer.formats.quantized import Codes, Storage
 from blrinfer.kernels.launch import Launcher
 from blrinfer.kernels.plan import Product
+from blrinfer.kernels.prefetch import prefetch
+from blrinfer.kernels.quantized.codes import multiply_codes, prefetch_codes
 from blrinfer.kernels.tables import Placed
 from blrinfer.kernels.tuning import PortableConfig
 
@@ -32,13 +37,6 @@ def _find_product(
     before = tl.cumsum(blocks, 0) <= block
     product = products + tl.sum(before.to(tl.int32)) * _FIELDS
     return product, (block - tl.sum(tl.where(before, blocks, 0))) * BLOCK_N
-
-
-@triton.jit
-def prefetch(pointers: tl.tensor) -> None:
-    tl.inline_asm_elementwise(
-        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, is_pure=False, pack=1
-    )
 
 
 @triton.jit
@@ -100,6 +98,7 @@ def multiply(
 def portable_stage(
     source: tl.tensor,
     factor: tl.tensor,
+    scales: tl.tensor,
     bias: tl.tensor,
     target: tl.tensor,
     table: tl.tensor,
@@ -110,7 +109,9 @@ def portable_stage(
     count: tl.int32,
     scatter_at: tl.int32,
     blocks: tl.int32,
-    INNER: tl.constexpr,
+    BY_WIDTH: tl.constexpr,
+    STORAGE: tl.constexpr,
+    GROUP: tl.constexpr,
     CARRY: tl.constexpr,
     SCATTER: tl.constexpr,
     INTERLEAVE: tl.constexpr,
@@ -133,15 +134,19 @@ def portable_stage(
     depth = aligned(tl.load(product + 1).to(tl.int32), GRANULE)
     source_column = aligned(tl.load(product + 2), GRANULE)
     target_column = aligned(tl.load(product + 3), GRANULE)
-    panel = factor + aligned(tl.load(product + 4), GRANULE)
+    offset = aligned(tl.load(product + 4), GRANULE)
+    panel = factor + offset
     columns = first + tl.arange(0, BLOCK_N)
     row_mask, column_mask = rows < tokens, columns < width
 
     if OVERLAP:
         # This kernel may start while the one before it still runs. Its weights do not depend on that one.
-        if PREFETCH > 0:
+        if scales is not None:
+            rows_here = tl.minimum(width - first, BLOCK_N)
+            prefetch_codes(factor, scales, offset + first.to(tl.int64) * depth, rows_here * depth, STORAGE, GROUP)
+        elif PREFETCH > 0:
             if depth > 0:
-                if INNER:
+                if BY_WIDTH:
                     _prefetch_corner(panel + first.to(tl.int64) * depth, depth, width - first, depth, BLOCK_N, PREFETCH)
                 else:
                     _prefetch_corner(panel + first, width, depth, width - first, PREFETCH, BLOCK_N)
@@ -157,7 +162,11 @@ def portable_stage(
         read_rows, read_columns, left_mask, right_mask = rows, columns, row_mask, column_mask
     source_rows = source + read_rows.to(tl.int64) * aligned(source_stride, GRANULE)
     left = source_rows + source_column
-    if INNER:
+    if scales is not None:
+        right = offset + read_columns.to(tl.int64) * depth
+        masks = (left_mask, right_mask)
+        total = multiply_codes(left, right, factor, scales, masks, depth, STORAGE, GROUP, GRANULE, BLOCK_K, SPLIT)
+    elif BY_WIDTH:
         right = panel + read_columns.to(tl.int64) * depth
         total = multiply(left, right, left_mask, right_mask, depth, 1, 1, BLOCK_K, SPLIT, WHOLE_STEPS)
     else:
@@ -186,16 +195,27 @@ class PortableStage:
     """One stage, bound to one configuration of the kernel."""
 
     def __init__(
-        self, placed: Placed, config: PortableConfig, overlap: bool, variant: object, interleave: bool = False
+        self,
+        placed: Placed,
+        config: PortableConfig,
+        overlap: bool,
+        variant: object,
+        interleave: bool = False,
+        storage: Storage | None = None,
     ) -> None:
-        """`overlap` turns on programmatic dependent launch, which needs Hopper. `interleave` is for a second stage."""
+        """`overlap` turns on programmatic dependent launch, which needs Hopper. `interleave` is for a second stage.
+
+        With a `storage` the factor comes as codes.
+        """
         stage = placed.stage
         constants = {
-            "INNER": stage.inner,
+            "BY_WIDTH": stage.by_width,
+            "STORAGE": storage and storage.name,
+            "GROUP": storage and storage.group,
             "CARRY": any(product.carry for product in stage.fused),
             "SCATTER": stage.scatter is not None,
             "INTERLEAVE": len(stage.fused) if interleave else 1,
-            "GRANULE": 8 if stage.granule >= 8 else 1,
+            "GRANULE": 64 if storage and stage.granule == 64 else 8 if stage.granule >= 8 else 1,
             "SLOTS": max(32, triton.next_power_of_2(len(stage.fused))),
             "BLOCK_M": config.block_m,
             "BLOCK_N": config.block_n,
@@ -218,11 +238,13 @@ class PortableStage:
             self._blocks,
         )
 
-    def __call__(self, source: Tensor, factor: Tensor, bias: Tensor | None, target: Tensor, table: Tensor) -> None:
+    def __call__(
+        self, source: Tensor, factor: Tensor | Codes, bias: Tensor | None, target: Tensor, table: Tensor
+    ) -> None:
         launcher, sizes = self.launcher, self._sizes
         tokens = target.numel() // sizes[1]
-        tensors: tuple[Tensor | int | None, ...] = (source, factor, bias, target, table)
+        values, scales = factor if type(factor) is Codes else (factor, None)
+        tensors: tuple[Any, ...] = (source, values, scales, bias, target, table)
         if launcher.compiled is not None:  # given a tensor, Triton asks the driver about its address on every call
-            offsets = None if bias is None else bias.data_ptr()
-            tensors = (source.data_ptr(), factor.data_ptr(), offsets, target.data_ptr(), table.data_ptr())
+            tensors = tuple([None if tensor is None else tensor.data_ptr() for tensor in tensors])
         launcher(-(-tokens // self._block_m) * self._blocks, source.get_device(), *tensors, tokens, *sizes)

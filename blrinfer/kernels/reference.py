@@ -9,7 +9,7 @@ from blrinfer.kernels.plan import Product, Stage
 def panel(stage: Stage, product: Product, factor: Tensor) -> Tensor:
     """A view [depth, width] of the product's part of the packed factor."""
     values = factor[product.offset : product.offset + product.width * product.depth]
-    if stage.inner:
+    if stage.by_width:
         return values.view(product.width, product.depth).T
     return values.view(product.depth, product.width)
 
@@ -61,5 +61,5 @@ def factor_gradient(stage: Stage, source: Tensor, grad: Tensor) -> Tensor:
     for product in stage.joined:
         left = source.narrow(1, product.source, product.depth)
         right = grad.narrow(1, product.target, product.width)
-        pieces.append((right.T @ left if stage.inner else left.T @ right).flatten())
+        pieces.append((right.T @ left if stage.by_width else left.T @ right).flatten())
     return torch.cat(pieces)

@@ -58,6 +58,7 @@ class Placed:
     jobs: dict[float, Jobs]  # by width; empty where the Hopper kernel cannot run the stage
     copies_at: int  # the source column, or -1, and the target column of each chunk that has no depth
     copy_count: int
+    paired: bool  # the matrices, and the jobs' steps and sources, count pairs of 8-bit values
 
 
 def _matrices(stage: Stage) -> tuple[tuple[Matrix, ...], list[tuple[int, int]]]:
@@ -65,7 +66,7 @@ def _matrices(stage: Stage) -> tuple[tuple[Matrix, ...], list[tuple[int, int]]]:
     matrices: list[Matrix] = []
     origins = []
     for product in stage.fused:
-        rows, columns = (product.width, product.depth) if stage.inner else (product.depth, product.width)
+        rows, columns = (product.width, product.depth) if stage.by_width else (product.depth, product.width)
         if product.depth == 0:
             origins.append((0, 0))
             continue
@@ -84,7 +85,7 @@ def _jobs(stage: Stage, origins: list[tuple[int, int]], width: float) -> tuple[J
         for size in cut(product.width, math.ceil(product.width / CHUNK / width), CHUNK) if product.depth else ():
             chunks = size // CHUNK
             carry = max(0, min(chunks, (product.carry - start) // CHUNK))
-            row, column = (first_row + start, 0) if stage.inner else (first_row, start)
+            row, column = (first_row + start, 0) if stage.by_width else (first_row, start)
             targets = tuple(place[product.target + start + min(c, chunks - 1) * CHUNK] for c in range(4))
             steps, carry_from = product.depth // CHUNK, product.carry_from + start
             jobs.append(Job(steps, chunks, carry, product.source, carry_from, matrix, row, column, targets))
@@ -103,7 +104,12 @@ def _copies(stage: Stage) -> list[tuple[int, int]]:
     ]
 
 
-def place(stage: Stage, table: list[int]) -> Placed:
+def _in_pairs(job: Job) -> Job:
+    """A last half step reads zeros past its matrix's columns."""
+    return job._replace(steps=-(-job.steps // 2), source=job.source // 2)
+
+
+def place(stage: Stage, table: list[int], paired: bool = False) -> Placed:
     """Append the stage's parts to `table`."""
 
     def append(values: Iterable[int]) -> int:
@@ -120,7 +126,9 @@ def place(stage: Stage, table: list[int]) -> Placed:
     if stage.granule == CHUNK and 0 < len(matrices) <= MAX_MATRICES:
         copies = _copies(stage)
         for width in JOB_WIDTHS:
-            listed = _jobs(stage, origins, width)
+            listed = tuple(_in_pairs(job) if paired else job for job in _jobs(stage, origins, width))
             jobs[width] = Jobs(append(field for job in listed for field in (*job[:-1], *job.targets)), listed)
     copies_at = append(column for copy in copies for column in copy)
-    return Placed(stage, fused_at, scatter_at, pointers_at, matrices, jobs, copies_at, len(copies))
+    if paired:
+        matrices = tuple(Matrix(offset // 2, rows, columns // 2) for offset, rows, columns in matrices)
+    return Placed(stage, fused_at, scatter_at, pointers_at, matrices, jobs, copies_at, len(copies), paired)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from blrinfer.formats.layout import TLRLayout
+from blrinfer.formats.quantized import Storage
 from blrinfer.kernels.plan import Stage
 from blrinfer.kernels.tables import Placed
 
@@ -44,6 +46,28 @@ class HopperConfig(NamedTuple):
         return HOPPER_BLOCK_M // 2 if self.chunks == 1 else HOPPER_BLOCK_M
 
 
+class StepConfig(NamedTuple):
+    block_n: int
+    threads: int  # that share a column's depth
+    warps: int = 4
+
+
+class MonarchConfig(NamedTuple):
+    rank: int
+    block_n: int
+    slots: int
+    outer_slots: int
+
+    @property
+    def padded_rank(self) -> int:
+        return 1 << (self.rank - 1).bit_length()
+
+    @property
+    def piece(self) -> int:
+        """Components in one product with an outer factor."""
+        return 16 if self.rank % 32 else 32
+
+
 Config = PortableConfig | HopperConfig | None  # None is plain torch
 
 _SQUARE = PortableConfig(64, 64, 64, 4, 5, 1, 512)
@@ -56,7 +80,7 @@ def _blocks(stage: Stage, tokens: int, config: PortableConfig) -> int:
 
 def portable_config(stage: Stage, tokens: int, processors: int) -> PortableConfig:
     """The widest block that still gives most multiprocessors one. All fit in 99 KB of shared memory."""
-    if tokens <= DECODE_TOKENS and stage.inner:
+    if tokens <= DECODE_TOKENS and stage.by_width:
         ladder = [(PortableConfig(16, 32, 256, 4, 4, 4), 1.05), (PortableConfig(16, 16, 256, 4, 5, 4), 0)]
     elif tokens <= DECODE_TOKENS:
         # An outer panel's rows run along the block's width, so a wide block reads whole cache lines.
@@ -67,13 +91,20 @@ def portable_config(stage: Stage, tokens: int, processors: int) -> PortableConfi
         ]
     else:
         ladder = [
-            # Half the depth a step makes this one fit. Inner panels would then be read in runs of only 64 bytes.
-            (PortableConfig(128, 256, 32, 8, 4), np.inf if stage.inner or tokens <= 64 else 1.8),
+            # Half the depth a step makes this one fit. Panels by width would then be read in runs of only 64 bytes.
+            (PortableConfig(128, 256, 32, 8, 4), np.inf if stage.by_width or tokens <= 64 else 1.8),
             (PortableConfig(128, 128, 64, 8, 3), 0.7 if tokens > 64 else np.inf),
             (_SQUARE, 0.7),
             (_NARROW, 0),
         ]
     return next(config for config, share in ladder if _blocks(stage, tokens, config) >= share * processors)
+
+
+def code_config(stage: Stage, storage: Storage, tokens: int, processors: int) -> StepConfig | PortableConfig:
+    """For a stage that unpacks its codes as it goes."""
+    if tokens > 2 or stage.granule < 64:
+        return portable_config(stage, tokens, processors)._replace(prefetch=0)
+    return StepConfig(8, 64)
 
 
 def row_group(row_blocks: int, overlap: bool) -> int:
@@ -108,17 +139,35 @@ def _items(placed: Placed, width: float, tokens: int) -> int:
     return -(-tokens // HOPPER_BLOCK_M) * len(placed.jobs[width].jobs) if placed.jobs else 0
 
 
+def best_jobs(placed: Placed, tokens: int, processors: int) -> HopperConfig:
+    return min(map(HopperConfig, placed.jobs), key=lambda c: predicted_time(placed, c, tokens, processors))
+
+
 def hopper_config(placed: Placed, tokens: int, processors: int) -> HopperConfig | PortableConfig:
     stage = placed.stage
     # The Hopper kernel's narrowest jobs are 128 tokens by one chunk, and too few of those leave the card idle.
     if tokens > 64 and _items(placed, 1, tokens) > processors // 5:
-        return min(map(HopperConfig, placed.jobs), key=lambda c: predicted_time(placed, c, tokens, processors))
+        return best_jobs(placed, tokens, processors)
     config = portable_config(stage, tokens, processors)
     # Few blocks need the larger shared memory to keep enough loads in flight. It leaves no room for the next kernel
     # to start beside them, which counts for more in a small stage.
     if config.block_m == 64 and _blocks(stage, tokens, config) <= processors and stage.values > 5e6:
         return config._replace(block_k=2 * config.block_k)
     return config
+
+
+def monarch_config(layout: TLRLayout, tokens: int, processors: int) -> MonarchConfig | None:
+    """Where one kernel for both stages can run and pays."""
+    tile, (rows, columns) = layout.tiles[0], layout.grid
+    rank, alike = tile.stored_rank, {(t.height, t.width, t.stored_rank, t.kind) for t in layout.tiles}
+    if len(alike) > 1 or tile.kind != "low-rank" or min(rows, columns) == 1:
+        return None
+    if rank > 128 or rank % 16 or tile.height % 8 or tile.width % 8:
+        return None
+    block_n = 256 if tile.height > 128 else 128
+    if rows * -(-tile.height // block_n) * -(-tokens // HOPPER_BLOCK_M) < 0.6 * processors:
+        return None
+    return MonarchConfig(rank, block_n, 6, 2) if rank <= 64 else MonarchConfig(rank, block_n, 5, 1)
 
 
 def _is_one_gemm(stage: Stage) -> bool:

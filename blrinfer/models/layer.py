@@ -11,11 +11,13 @@ from blrinfer.errors import BlrinferError
 from blrinfer.formats.blast import Blast, BlastLayout
 from blrinfer.formats.layout import TLRLayout
 from blrinfer.formats.packing import PackedTLR
-from blrinfer.formats.quantized import FLOAT, STORAGES, QuantizedTLR
+from blrinfer.formats.quantized import FLOAT, STORAGES, Codes, QuantizedTLR
 from blrinfer.kernels.blast.linear import backend_for, blast_linear
-from blrinfer.kernels.dispatch import plan_for
+from blrinfer.kernels.dispatch import Plan, plan_for
 from blrinfer.kernels.launch import Variant
 from blrinfer.kernels.linear import tlr_linear
+from blrinfer.kernels.quantized.dispatch import key_of, quantized_plan_for
+from blrinfer.kernels.quantized.linear import quantized_linear
 
 Matrix = PackedTLR | QuantizedTLR | Blast
 
@@ -89,9 +91,9 @@ class TLRLinear(CompressedLinear):
 
     def __init__(self, matrix: PackedTLR | QuantizedTLR, bias: Tensor | None) -> None:
         super().__init__(matrix, bias)
-        self._key, self._sizes = matrix.layout.key, (matrix.layout.outer_size, matrix.layout.inner_size)
+        self._key = matrix.layout.key if isinstance(matrix, PackedTLR) else key_of(matrix.layout, matrix.storage)
         # Not a buffer: loaders leave those uninitialised or offload them, and kernels trust this one.
-        self._table = plan_for(self._key).new_table("cpu")
+        self._table = self._plan.new_table("cpu")
         self.place_table()
 
     @staticmethod
@@ -102,25 +104,23 @@ class TLRLinear(CompressedLinear):
         return PackedTLR(layout, like.new_empty(layout.outer_size), like.new_empty(layout.inner_size))
 
     @property
-    def matrix(self) -> PackedTLR:
-        return PackedTLR(self.layout, *self._factors())
+    def _plan(self) -> Plan:
+        return plan_for(self._key) if self.storage == FLOAT else quantized_plan_for(self._key)
 
-    def _factors(self) -> tuple[Tensor, Tensor]:
-        """In floating point. Codes are unpacked for each call, and that copy is not kept."""
+    @property
+    def matrix(self) -> PackedTLR:
         if self.storage == FLOAT:
-            return self.outer, self.inner
-        decode, (outer_size, inner_size) = STORAGES[self.storage].decode, self._sizes
-        return decode(self.outer, self.outer_scales, outer_size), decode(self.inner, self.inner_scales, inner_size)
+            return PackedTLR(self.layout, self.outer, self.inner)
+        scales = self.outer_scales, self.inner_scales
+        return QuantizedTLR(self.layout, self.outer, self.inner, *scales, STORAGES[self.storage]).decoded()
 
     def tile_summary(self) -> dict[str, Any]:
         kinds = Counter(tile.kind for tile in self.layout.tiles)
         return {"ranks": [list(row) for row in self.layout.ranks], "tiles": dict(kinds)}
 
     def kernels(self, tokens: int) -> tuple[str, ...]:
-        plan = plan_for(self._key)
-        count = min(tokens, plan.run_length(self.dtype.itemsize))
-        names = plan.route(count, self.outer.device, self.dtype, self.bias is not None).names
-        return names if self.storage == FLOAT else tuple(f"{name} after unpacking {self.storage}" for name in names)
+        count = min(tokens, self._plan.run_length(self.dtype.itemsize))
+        return self._plan.route(count, self.outer.device, self.dtype, self.bias is not None).names
 
     def place_table(self) -> None:
         """Put the kernels' table beside the factors now, so that no call has to copy it."""
@@ -139,7 +139,10 @@ class TLRLinear(CompressedLinear):
             table = table.to(x.device)
             if not x.is_meta:  # the factors were offloaded, and have come to the input's device for this call
                 self._table = table
-        return tlr_linear(x, *self._factors(), self.bias, table, self._key)
+        if self.storage == FLOAT:
+            return tlr_linear(x, self.outer, self.inner, self.bias, table, self._key)
+        outer, inner = Codes(self.outer, self.outer_scales), Codes(self.inner, self.inner_scales)
+        return quantized_linear(x, outer, inner, self.bias, table, self._key)
 
 
 class MonarchLinear(TLRLinear):

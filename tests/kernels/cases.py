@@ -3,12 +3,15 @@
 import torch
 from hypothesis import strategies as st
 
-from blrinfer.eval.synthetic import random_blast, random_matrix
+from blrinfer.eval.synthetic import random_blast, random_codes, random_matrix
 from blrinfer.formats.blast import BlastLayout
 from blrinfer.formats.layout import TLRLayout
+from blrinfer.formats.quantized import STORAGES, Codes
 from blrinfer.kernels.blast.linear import blast_linear
 from blrinfer.kernels.dispatch import in_turn, plan_for
 from blrinfer.kernels.linear import tlr_linear
+from blrinfer.kernels.quantized.dispatch import key_of, quantized_plan_for
+from blrinfer.kernels.quantized.linear import quantized_linear
 
 # Relative RMS error. The intermediate and the output are each rounded once, which gives about 0.6 of these.
 TOLERANCE = {torch.bfloat16: 4.5e-3, torch.float16: 6e-4, torch.float32: 2e-6, torch.float64: 1e-14}
@@ -75,6 +78,7 @@ class Case:
     def __init__(self, layout, dtype, device="cpu", bias=True):
         self.layout, self.dtype, self.device = layout, dtype, device
         self.matrix = random_matrix(layout, dtype, device)
+        self.factors = self.matrix.inner, self.matrix.outer
         self.bias = torch.randn(layout.shape[0], dtype=dtype, device=device) if bias else None
         self.plan = plan_for(layout.key)
         self.table = self.plan.new_table(device)
@@ -88,17 +92,44 @@ class Case:
     def run_layer(self, x, kernel):
         """Run into buffers of NaN, so that a column that is not written, or is read too soon, shows."""
         middle, y = (x.new_full((len(x), n), torch.nan) for n in (self.plan.rank, self.layout.shape[0]))
-        kernel(x, self.matrix.inner, self.matrix.outer, self.bias, middle, y, self.table)
+        kernel(x, *self.factors, self.bias, middle, y, self.table)
         return y
 
     def run_stages(self, x, first, second):
         return self.run_layer(x, in_turn(first if self.plan.rank else lambda *_: None, second))
 
-    def check(self, x, y):
+    @property
+    def tolerance(self):
+        return TOLERANCE[self.dtype]
+
+    def check(self, x, y, tolerance=None):
         exact = self.matrix._replace(outer=self.matrix.outer.double(), inner=self.matrix.inner.double())
         expected = x.double() @ exact.to_dense().T + (0 if self.bias is None else self.bias.double())
         assert y.shape == expected.shape and y.dtype == self.dtype
-        assert relative_error(y, expected) <= TOLERANCE[self.dtype]
+        assert relative_error(y, expected) <= (tolerance or self.tolerance)
+
+
+class CodeCase(Case):
+    """The same in 8 or 4 bits."""
+
+    def __init__(self, layout, storage, dtype, device="cpu", bias=True):
+        super().__init__(layout, dtype, device, bias)
+        stored = random_codes(layout, STORAGES[storage], dtype, device)
+        self.factors = Codes(stored.inner, stored.inner_scales), Codes(stored.outer, stored.outer_scales)
+        self.matrix = stored._replace(
+            outer_scales=stored.outer_scales.double(), inner_scales=stored.inner_scales.double()
+        ).decoded()
+        self.key = key_of(layout, stored.storage)
+        self.plan = quantized_plan_for(self.key)
+        self.table = self.plan.new_table(device)
+
+    def __call__(self, x):
+        return quantized_linear(x, *self.factors[::-1], self.bias, self.table, self.key)
+
+    @property
+    def tolerance(self):
+        """Unpacking rounds both factors once more."""
+        return 1.4 * super().tolerance
 
 
 BLASTS = {

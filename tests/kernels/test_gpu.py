@@ -56,6 +56,17 @@ def test_monarch_of_a_real_size(bias, backend):
         check_stages(case, tokens)
 
 
+@pytest.mark.parametrize(
+    ("height", "width", "rank", "interleaved"), [(256, 688, 96, False), (120, 40, 16, True), (264, 128, 48, False)]
+)
+def test_monarch_as_one_kernel(height, width, rank, interleaved):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs Hopper")
+    case = Case(layout([height] * 8, [width] * 3, [[rank] * 3] * 8, interleaved=interleaved), torch.float16, "cuda")
+    assert case.plan.route(2001, case.table.device, case.dtype, True).names[0] == "triton-fused"
+    check_stages(case, 2001)
+
+
 @pytest.mark.parametrize(("dtype", "bias"), [(torch.bfloat16, False), (torch.float16, True)], ids=str)
 @pytest.mark.parametrize("shape", [*BLASTS.values(), BlastLayout(16, 16, 688, 256, 1488)], ids=str)
 def test_blast_matches_float64_in_a_graph_too(shape, dtype, bias, backend):

@@ -12,15 +12,22 @@ import pytest
 import torch
 from hypothesis import given, settings
 
+from blrinfer.formats.quantized import STORAGES
 from blrinfer.kernels.blast import linear as blast
 from blrinfer.kernels.dispatch import Card, route_for
 from blrinfer.kernels.gemm import program
 from blrinfer.kernels.launch import Variant
 from blrinfer.kernels.tuning import PortableConfig
-from tests.kernels.cases import BLASTS, SMALL, BlastCase, Case, layouts
+from tests.kernels.cases import BLASTS, SMALL, BlastCase, Case, CodeCase, layout, layouts
 from tests.linalg.cases import NAMED
 
 pytest.importorskip("triton")
+
+CODE_CONFIGS = (PortableConfig(16, 64, 256, 4, 3, split=4), PortableConfig(16, 128, 64, 4, 3))
+CODE_LAYOUTS = {
+    "small": SMALL["inner-pivots-in-rows"],
+    "aligned": layout([192, 128], [320], [[128], [0]], [[64], [0]], "outer", 64),
+}
 
 
 def check(layout, tokens, config, bias=True):
@@ -71,6 +78,23 @@ if os.environ.get("TRITON_INTERPRET") == "1":
         x = case.input(tokens)
         case.check(x, case(x))
 
+    @pytest.mark.parametrize("config", CODE_CONFIGS, ids=str)
+    @pytest.mark.parametrize("storage", STORAGES)
+    @pytest.mark.parametrize("name", CODE_LAYOUTS)
+    def test_codes_in_the_kernel(name, storage, config):
+        case = CodeCase(CODE_LAYOUTS[name], storage, torch.float16)
+        x, variant = case.input(3), Variant(torch.device("cpu"), torch.float16, True)
+        case.check(x, case.run_layer(x, case.plan.route_for([config] * 2, False, variant).run))
+
+    @pytest.mark.parametrize("storage", STORAGES)
+    def test_unpacking_in_a_pass_of_its_own(storage):
+        from blrinfer.kernels.quantized.kernel import Unpacker
+
+        case = CodeCase(SMALL["grid"], storage, torch.float16)
+        factor, size = case.factors[0], case.layout.inner_size
+        unpacked = Unpacker(STORAGES[storage], size, None)(factor)
+        assert torch.equal(unpacked[:size], STORAGES[storage].decode(*factor, size))
+
     @settings(max_examples=15)
     @given(layouts())
     def test_any_layout(layout):
@@ -82,4 +106,4 @@ else:
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
         result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout[-5000:]
-        assert f"{3 * len(SMALL) + 2 * len(NAMED) + 3 * len(BLASTS) + 3} passed" in result.stdout
+        assert f"{3 * len(SMALL) + 2 * len(NAMED) + 3 * len(BLASTS) + 5 * len(STORAGES) + 3} passed" in result.stdout

@@ -24,7 +24,7 @@ def follow_jobs(placed, width):
             matrix = factor[offset : offset + rows * columns].view(rows, columns)
             for chunk in range(chunks):
                 start, depth = chunk * CHUNK, steps * CHUNK
-                if placed.stage.inner:
+                if placed.stage.by_width:
                     result = source.narrow(1, left, depth) @ matrix[top + start :][:CHUNK].T
                 else:
                     result = source.narrow(1, left, depth) @ matrix[top:, column + start :][:depth, :CHUNK]

@@ -10,7 +10,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from blrinfer.formats.blast import Blast, BlastLayout
 from blrinfer.kernels.launch import Launcher, Variant
-from blrinfer.kernels.portable import prefetch
+from blrinfer.kernels.prefetch import prefetch
 
 _MIX_TOKENS = 256
 _DECODE_VALUES = 4096  # weights that a program has in flight

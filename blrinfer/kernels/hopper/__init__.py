@@ -1,1 +1,1 @@
-"""A stage as one persistent, warp-specialized kernel for Hopper, in Triton's Gluon dialect."""
+"""Kernels for Hopper, in Triton's Gluon dialect: a stage of any layer, and a whole Monarch layer."""

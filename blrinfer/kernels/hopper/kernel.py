@@ -9,15 +9,21 @@ what a stage needs and a dense GEMM does not: its depth is a rank, often only 8 
 copier writes the columns that need no arithmetic: those of identity blocks and of empty tile rows.
 """
 
-from typing import TypeAlias
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from blrinfer.kernels.hopper.schedule import (
+from blrinfer.kernels.hopper.primitives import (
+    Shared,
+    barrier,
     instruction,
+    new_barriers,
+    reinterpret,
+    tma_load,
+    tma_store,
+)
+from blrinfer.kernels.hopper.schedule import (
     locate,
     next_item,
     post,
@@ -34,13 +40,6 @@ _CHUNK = gl.constexpr(CHUNK)
 _SOURCE_BYTES = gl.constexpr(HOPPER_BLOCK_M * CHUNK * 2)
 _PANEL_BYTES = gl.constexpr(CHUNK * CHUNK * 2)
 
-# Triton renamed these after 3.6.
-_tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-_tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-_barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-_Shared: TypeAlias = gl.shared_memory_descriptor
-_reinterpret = getattr(_Shared, "reinterpret", None) or _Shared._reinterpret
-
 
 @gluon.jit
 def _field(job: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
@@ -54,16 +53,16 @@ def _slot(last: gl.tensor, position: gl.tensor, SLOTS: gl.constexpr) -> gl.tenso
 
 
 @gluon.jit
-def _view(buffers: _Shared, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> _Shared:
+def _view(buffers: Shared, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Shared:
     """Buffers of one chunk each as blocks [ROWS, COLUMNS]. A swizzled block is its chunks, one after another."""
     blocks: gl.constexpr = buffers.shape[0] * buffers.shape[1] * _CHUNK // (ROWS * COLUMNS)
-    return _reinterpret(buffers, buffers.dtype, [blocks, ROWS, COLUMNS], buffers.layout)
+    return reinterpret(buffers, buffers.dtype, [blocks, ROWS, COLUMNS], buffers.layout)
 
 
 @gluon.jit
 def _result_buffer(
     buffers: gl.tuple, slot: gl.tensor, INDEX: gl.constexpr, ROWS: gl.constexpr, PART: gl.constexpr
-) -> _Shared:
+) -> Shared:
     """Where one chunk of a result waits to be stored. A slot has room for three, the spare takes a fourth."""
     sources, panels, spare = buffers
     parts: gl.constexpr = _M // ROWS
@@ -96,7 +95,7 @@ def _load_steps(
     ring: gl.tuple,
     last: gl.tensor,
     phases: gl.tensor,
-    INNER: gl.constexpr,
+    BY_WIDTH: gl.constexpr,
 ) -> gl.tensor:
     buffers, free, filled, _, _ = ring
     sources, panels, _ = buffers
@@ -111,25 +110,27 @@ def _load_steps(
             mbarrier.expect(arrival, _SOURCE_BYTES + (chunk + 1) * _PANEL_BYTES, pred=chunks == chunk + 1)
         for part in gl.static_range(len(rows)):
             buffer = _view(sources, _M // len(rows), _CHUNK).index(slot * len(rows) + part)
-            _tma_load(source, [rows[part], depth + step * _CHUNK], arrival, buffer)
+            tma_load(source, [rows[part], depth + step * _CHUNK], arrival, buffer)
         for chunk in gl.static_range(most):
-            if INNER:
+            if BY_WIDTH:
                 corner = [row + chunk * _CHUNK, step * _CHUNK]
             else:
                 corner = [row + step * _CHUNK, column + chunk * _CHUNK]
-            _tma_load(matrix, corner, arrival, panels.index(slot * most + chunk), pred=chunks > chunk)
+            tma_load(matrix, corner, arrival, panels.index(slot * most + chunk), pred=chunks > chunk)
     return phases
 
 
 @gluon.jit
 def _loader(
     source: tma.tensor_descriptor,
+    operand: tma.tensor_descriptor,
     matrices: gl.tuple,
     schedule: gl.tuple,
     overlap: gl.tuple,
     work: gl.tuple,
     ring: gl.tuple,
     INNER: gl.constexpr,
+    BY_WIDTH: gl.constexpr,
     CHUNKS: gl.constexpr,
 ) -> None:
     buffers, free, filled, _, stored = ring
@@ -147,7 +148,7 @@ def _loader(
         post(mailbox, turn, at, token)
         for index in gl.static_range(len(matrices)):
             if which == index:
-                phases = _load_steps(source, matrices[index], job, rows, ring, last, phases, INNER)
+                phases = _load_steps(operand, matrices[index], job, rows, ring, last, phases, BY_WIDTH)
         item = next_item(turn + 1, counter, early, INNER)
 
         # The result's slot. Carried columns are loaded into it, and the product is added to them there.
@@ -163,7 +164,7 @@ def _loader(
             for chunk in gl.static_range(CHUNKS):
                 for part in gl.static_range(len(rows)):
                     buffer = _result_buffer(buffers, last, chunk, _M // len(rows), part)
-                    _tma_load(source, [rows[part], carry_from + chunk * _CHUNK], arrival, buffer, pred=carry > chunk)
+                    tma_load(source, [rows[part], carry_from + chunk * _CHUNK], arrival, buffer, pred=carry > chunk)
 
         turn += 1
         at, token = locate(schedule, item)
@@ -185,6 +186,8 @@ def _write_chunks(
         layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _CHUNK, 16])
         chunk = gl.convert_layout(total, layout, assert_trivial=True)
         buffer = _result_buffer(buffers, slot, FIRST, _HALF, PART)
+        if extras[3] is not None:
+            chunk *= extras[3][:, None]
         if extras[2] is not None:
             columns = _field(extras[0], 8 + FIRST) // _CHUNK * _CHUNK + gl.arange(0, _CHUNK, gl.SliceLayout(0, layout))
             chunk += gl.load(extras[2] + columns).to(gl.float32)[None, :]
@@ -194,16 +197,28 @@ def _write_chunks(
 
 
 @gluon.jit
-def _accumulator(N: gl.constexpr) -> gl.tensor:
-    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, N, 16])
+def _accumulator(N: gl.constexpr, FP8: gl.constexpr) -> gl.tensor:
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, N, 32 if FP8 else 16])
     return hopper.warpgroup_mma_init(gl.zeros([_HALF, N], gl.float32, layout))
 
 
 @gluon.jit
-def _panel(panels: _Shared, chunk: gl.tensor, N: gl.constexpr, INNER: gl.constexpr) -> _Shared:
+def _operand(buffers: Shared, index: gl.tensor, ROWS: gl.constexpr, FP8: gl.constexpr) -> Shared:
+    """A block [ROWS, depth]. In 8 bits its rows are as many bytes, and twice the values."""
+    blocks = _view(buffers, ROWS, _CHUNK)
+    if FP8:
+        layout: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8, rank=2)
+        block = reinterpret(blocks, gl.float8e4nv, [blocks.shape[0], ROWS, 2 * _CHUNK], layout).index(index)
+    else:
+        block = blocks.index(index)
+    return block
+
+
+@gluon.jit
+def _panel(panels: Shared, chunk: gl.tensor, N: gl.constexpr, BY_WIDTH: gl.constexpr, FP8: gl.constexpr) -> Shared:
     """[depth, N], from the given chunk of the panel buffers on."""
-    if INNER:
-        panel = _view(panels, N, _CHUNK).index(chunk // (N // _CHUNK)).permute((1, 0))
+    if BY_WIDTH:
+        panel = _operand(panels, chunk // (N // _CHUNK), N, FP8).permute((1, 0))
     else:
         panel = _view(panels, _CHUNK, N).index(chunk // (N // _CHUNK))
     return panel
@@ -216,7 +231,7 @@ def _multiply_job(
     ring: gl.tuple,
     last: gl.tensor,
     phases: gl.tensor,
-    INNER: gl.constexpr,
+    BY_WIDTH: gl.constexpr,
     PART: gl.constexpr,
     WIDTH: gl.constexpr,
 ) -> gl.tensor:
@@ -224,29 +239,31 @@ def _multiply_job(
     sources, panels, _ = buffers
     slots: gl.constexpr = sources.shape[0]
     most: gl.constexpr = panels.shape[0] // slots
+    FP8: gl.constexpr = extras[3] is not None
     # A block's sides are powers of two, so three chunks are two and one.
     N: gl.constexpr = (WIDTH - (WIDTH == 3)) * _CHUNK
-    total, third, slot = _accumulator(N), _accumulator(_CHUNK), last
+    total, third, slot = _accumulator(N, FP8), _accumulator(_CHUNK, FP8), last
     for step in range(steps):
         earlier, slot = slot, _slot(last, step, slots)
         mbarrier.wait(filled.index(slot), phases >> slot & 1)
         phases ^= 1 << slot
-        rows = _view(sources, _HALF, _CHUNK).index(2 * slot + PART)
-        total = hopper.warpgroup_mma(rows, _panel(panels, slot * most, N, INNER), total, is_async=True)
+        rows = _operand(sources, 2 * slot + PART, _HALF, FP8)
+        total = hopper.warpgroup_mma(rows, _panel(panels, slot * most, N, BY_WIDTH, FP8), total, is_async=True)
         # Leave this step in flight. The one before is done, in all four warps once they have met.
         if WIDTH == 3:
-            third = hopper.warpgroup_mma(rows, _panel(panels, slot * most + 2, _CHUNK, INNER), third, is_async=True)
+            panel = _panel(panels, slot * most + 2, _CHUNK, BY_WIDTH, FP8)
+            third = hopper.warpgroup_mma(rows, panel, third, is_async=True)
             pair = hopper.warpgroup_mma_wait(2, deps=(total, third))
             total, third = hopper.warpgroup_mma_init(pair[0]), hopper.warpgroup_mma_init(pair[1])
         else:
             total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(total,)))
-        _barrier()
+        barrier()
         mbarrier.arrive(free.index(earlier), pred=step > 0)
     if WIDTH == 3:
         result, rest = hopper.warpgroup_mma_wait(0, deps=(total, third))
     else:
         result = hopper.warpgroup_mma_wait(0, deps=(total,))
-    _barrier()
+    barrier()
     mbarrier.arrive(free.index(slot))
 
     slot = _slot(last, steps, slots)
@@ -255,17 +272,25 @@ def _multiply_job(
     if WIDTH == 3:
         _write_chunks(rest, extras, buffers, slot, 2, PART)
     hopper.fence_async_shared()
-    _barrier()
+    barrier()
     mbarrier.arrive(written)
     return phases ^ 1 << slot
 
 
 @gluon.jit
+def _token_scales(scales: gl.tensor, first: gl.tensor, tokens: gl.tensor) -> gl.tensor:
+    layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _CHUNK, 16])
+    own = first + gl.arange(0, _HALF, gl.SliceLayout(1, layout))
+    return gl.load(scales + own, mask=own < tokens, other=0.0)
+
+
+@gluon.jit
 def _multiplier(
     bias: gl.tensor,
+    scales: gl.tensor,
     work: gl.tuple,
     ring: gl.tuple,
-    INNER: gl.constexpr,
+    BY_WIDTH: gl.constexpr,
     CARRY: gl.constexpr,
     CHUNKS: gl.constexpr,
     PART: gl.constexpr,
@@ -276,12 +301,13 @@ def _multiplier(
     while token < tokens:
         job = table + at
         steps, chunks = _field(job, 0), _field(job, 1)
-        extras = (job, _field(job, 2) if CARRY else None, bias)
+        own = None if scales is None else _token_scales(scales, token + PART * _HALF, tokens)
+        extras = (job, _field(job, 2) if CARRY else None, bias, own)
         # Each width is straight-line code. With a branch while the accumulator is live, ptxas runs out of
         # registers and stops overlapping the multiplications.
         for width in gl.static_range((CHUNKS + 1) // 2, CHUNKS + 1):
             if gl.maximum(chunks, (CHUNKS + 1) // 2) == width:
-                phases = _multiply_job(steps, extras, ring, last, phases, INNER, PART, width)
+                phases = _multiply_job(steps, extras, ring, last, phases, BY_WIDTH, PART, width)
         last = _slot(last, steps, ring[1].shape[0])
         turn += 1
         at, token = receive(mailbox, turn, 4)
@@ -310,7 +336,7 @@ def _storer(
             if chunks > chunk:
                 for part in gl.static_range(len(rows)):
                     buffer = _result_buffer(buffers, slot, chunk, _M // len(rows), part)
-                    _tma_store(target, [rows[part], _field(job, 8 + chunk)], buffer)
+                    tma_store(target, [rows[part], _field(job, 8 + chunk)], buffer)
         tma.store_wait(0)
         mbarrier.arrive(free.index(slot), count=2)
         mbarrier.arrive(stored)
@@ -340,14 +366,6 @@ def _copier(source: gl.tensor, target: gl.tensor, bias: gl.tensor, copies: gl.tu
         gl.store(target + token * target_width + end + (rows * target_width + columns), block, mask=inside)
 
 
-@gluon.jit
-def _barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> _Shared:
-    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(COUNT):
-        mbarrier.init(barriers.index(index), count=ARRIVALS)
-    return barriers
-
-
 _SIZES = ("tokens", "group", "early", "jobs_at", "count", "copies_at", "copy_count", "source_width", "target_width")
 
 
@@ -359,6 +377,8 @@ def hopper_stage(
     matrix1: tma.tensor_descriptor,
     matrix2: tma.tensor_descriptor,
     matrix3: tma.tensor_descriptor,
+    codes: tma.tensor_descriptor,
+    scales: gl.tensor,
     source_start: gl.tensor,
     target_start: gl.tensor,
     bias: gl.tensor,
@@ -374,10 +394,13 @@ def hopper_stage(
     source_width: gl.int32,
     target_width: gl.int32,
     INNER: gl.constexpr,
+    BY_WIDTH: gl.constexpr,
     CARRY: gl.constexpr,
     CHUNKS: gl.constexpr,
     SLOTS: gl.constexpr,
 ) -> None:
+    """With `codes`, the source in fp8, the matrices are fp8 too, and each token's result is multiplied by its scale."""
+    operand = source if codes is None else codes
     if matrix1 is None:
         matrices = (matrix0,)
     else:
@@ -388,18 +411,24 @@ def hopper_stage(
         gl.allocate_shared_memory(source.dtype, [1, _M, _CHUNK], source.layout),
     )
     # Free and filled, for each slot; then written and stored, for the result.
-    ring = (buffers, _barriers(SLOTS, 2), _barriers(SLOTS, 1), _barriers(1, 2).index(0), _barriers(1, 1).index(0))
+    ring = (
+        buffers,
+        new_barriers(SLOTS, 2),
+        new_barriers(SLOTS, 1),
+        new_barriers(1, 2).index(0),
+        new_barriers(1, 1).index(0),
+    )
     letters = gl.allocate_shared_memory(gl.int64, [2, 1], gl.SwizzledSharedLayout(1, 1, 1, [0]))
-    work = (table, tokens, (letters, _barriers(2, 1)))
+    work = (table, tokens, (letters, new_barriers(2, 1)))
     hopper.fence_async_shared()
     schedule = (tokens, group, jobs_at, count)
     copies = (table + copies_at, copy_count, tokens, source_width, target_width)
     gl.warp_specialize(
         [
-            (_multiplier, (bias, work, ring, INNER, CARRY, CHUNKS, 0)),
-            (_multiplier, (bias, work, ring, INNER, CARRY, CHUNKS, 1)),
+            (_multiplier, (bias, scales, work, ring, BY_WIDTH, CARRY, CHUNKS, 0)),
+            (_multiplier, (bias, scales, work, ring, BY_WIDTH, CARRY, CHUNKS, 1)),
             (_copier, (source_start, target_start, bias, copies)),
-            (_loader, (source, matrices, schedule, (early, counter), work, ring, INNER, CHUNKS)),
+            (_loader, (source, operand, matrices, schedule, (early, counter), work, ring, INNER, BY_WIDTH, CHUNKS)),
             (_storer, (target, early, work, ring, INNER, CHUNKS)),
         ],
         [4, 2, 1, 1],

@@ -14,15 +14,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from blrinfer.kernels.hopper.primitives import instruction
 from blrinfer.kernels.tuning import HOPPER_BLOCK_M
 
 _M = gl.constexpr(HOPPER_BLOCK_M)
 _FIELDS = gl.constexpr(12)  # of a Job, with its four targets
-
-
-@gluon.jit
-def instruction(TEXT: gl.constexpr) -> None:
-    gl.inline_asm_elementwise(TEXT, "=r", [], dtype=gl.int32, is_pure=False, pack=1)
 
 
 @gluon.jit

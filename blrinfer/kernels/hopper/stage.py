@@ -1,33 +1,18 @@
 """Launching the kernel."""
 
-import copy
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 
 import torch
 import triton
 from torch import Tensor
-from triton.experimental.gluon.language import NVMMASharedLayout
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from blrinfer.formats.quantized import Codes
 from blrinfer.kernels.hopper.kernel import hopper_stage
+from blrinfer.kernels.hopper.primitives import descriptor
 from blrinfer.kernels.launch import Launcher, Variant
 from blrinfer.kernels.tables import CHUNK, MAX_MATRICES, Placed
 from blrinfer.kernels.tuning import HOPPER_BLOCK_M, HopperConfig, row_group
-
-
-@cache
-def _template(dtype: torch.dtype, rows: int) -> TensorDescriptor:
-    layout = NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
-    return TensorDescriptor.from_tensor(torch.empty(rows, CHUNK, dtype=dtype, device="cpu"), [rows, CHUNK], layout)
-
-
-def _descriptor(base: Tensor, rows: int, columns: int, block_rows: int) -> TensorDescriptor:
-    # The constructor repeats checks that the plan has made, and they cost as much as the launch.
-    descriptor = copy.copy(_template(base.dtype, block_rows))
-    descriptor.base, descriptor.shape, descriptor.strides = base, [rows, columns], [columns, 1]
-    return descriptor
 
 
 class HopperStage:
@@ -37,19 +22,27 @@ class HopperStage:
         stage, listed = placed.stage, placed.jobs[config.width]
         constants = {
             "INNER": stage.inner,
+            "BY_WIDTH": stage.by_width,
             "CARRY": any(job.carry for job in listed.jobs),
             "CHUNKS": config.chunks,
             "SLOTS": config.slots,
         }
         options = {"num_warps": 4, "launch_pdl": True}
-        self.launcher = Launcher(hopper_stage, constants, options, (variant, len(placed.matrices) > 1))
+        self.launcher = Launcher(hopper_stage, constants, options, (variant, len(placed.matrices) > 1, placed.paired))
         self._config, self._matrices, self._processors = config, placed.matrices, processors
         self._work = max(len(listed.jobs), placed.copy_count)
         self._lists = (listed.at, len(listed.jobs), placed.copies_at, placed.copy_count)
-        self._widths = (stage.source_width, stage.target_width)
+        self._widths, self._paired = (stage.source_width, stage.target_width), placed.paired
 
     def _arguments(
-        self, source: Tensor, factor: Tensor, bias: Tensor | None, target: Tensor, table: Tensor, counter: Tensor | None
+        self,
+        source: Tensor,
+        factor: Tensor,
+        bias: Tensor | None,
+        target: Tensor,
+        table: Tensor,
+        counter: Tensor | None,
+        rounded: Codes | None,
     ) -> tuple[object, ...]:
         config, (source_width, target_width) = self._config, self._widths
         tokens = source.numel() // source_width
@@ -57,14 +50,16 @@ class HopperStage:
         group = row_group(row_blocks, config.overlap)
         early = 0 if counter is None else (row_blocks - 1) // group * group * HOPPER_BLOCK_M
         matrices = [
-            _descriptor(factor[offset:] if offset else factor, rows, columns, CHUNK)
+            descriptor(factor[offset:] if offset else factor, rows, columns, CHUNK)
             for offset, rows, columns in self._matrices
         ]
         return (
-            _descriptor(source, tokens, source_width, config.block_rows),
-            _descriptor(target, tokens, target_width, config.block_rows),
+            descriptor(source, tokens, source_width, config.block_rows),
+            descriptor(target, tokens, target_width, config.block_rows),
             *matrices,
             *[matrices[0] if len(matrices) > 1 else None] * (MAX_MATRICES - len(matrices)),
+            None if rounded is None else descriptor(rounded.codes, tokens, source_width // 2, config.block_rows),
+            None if rounded is None else rounded.scales,
             *(source, target, bias, table, table if counter is None else counter),
             *(tokens, group, early, *self._lists, *self._widths),
         )
@@ -77,17 +72,21 @@ class HopperStage:
         target: Tensor,
         table: Tensor,
         counter: Tensor | None = None,
+        rounded: Codes | None = None,
     ) -> None:
-        """Two stages overlap if they are given one `counter`, which the first sets and the second draws from."""
+        """Two stages overlap if they are given one `counter`, which the first sets and the second draws from.
+
+        A paired stage also takes its source `rounded` to fp8. Its codes and the factor's are viewed in 16 bits.
+        """
         row_blocks = -(-source.numel() // (self._widths[0] * HOPPER_BLOCK_M))
         programs = min(self._processors, self._work * row_blocks)
-        self.launcher(programs, source.get_device(), *self._arguments(source, factor, bias, target, table, counter))
+        arguments = self._arguments(source, factor, bias, target, table, counter, rounded)
+        self.launcher(programs, source.get_device(), *arguments)
 
     def build(self, dtype: torch.dtype, bias: bool) -> None:
         values, table = (torch.empty(0, dtype=kind, device="cpu") for kind in (dtype, torch.int64))
-        self.launcher.build(
-            *self._arguments(values.new_empty(self._widths[0]), values, values if bias else None, values, table, None)
-        )
+        source, rounded = values.new_empty(self._widths[0]), Codes(values, values.float()) if self._paired else None
+        self.launcher.build(*self._arguments(source, values, values if bias else None, values, table, None, rounded))
 
 
 def overlapped(first: HopperStage, second: HopperStage) -> Callable[..., None]:

@@ -1,0 +1,193 @@
+"""Both stages of a Monarch layer as one kernel, whose intermediate never leaves the registers.
+
+A program takes 128 tokens and up to 256 outputs of one tile row, and walks along that row. For each tile it multiplies
+by the inner factor, and the result at once by the outer one. A taller row takes several programs, and each of them
+repeats the first product.
+"""
+
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from blrinfer.formats.layout import TLRLayout
+from blrinfer.kernels.hopper.primitives import barrier, descriptor, instruction, new_barriers, reinterpret, tma_load
+from blrinfer.kernels.launch import Launcher
+from blrinfer.kernels.tables import CHUNK
+from blrinfer.kernels.tuning import HOPPER_BLOCK_M, MonarchConfig
+
+_M = gl.constexpr(HOPPER_BLOCK_M)
+_HALF = gl.constexpr(HOPPER_BLOCK_M // 2)
+_CHUNK = gl.constexpr(CHUNK)
+
+
+@gluon.constexpr_function
+def _layout(columns: int) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+
+
+@gluon.jit
+def _load_inner(source: tma.tensor_descriptor, inner: tma.tensor_descriptor, ring: gl.tuple, walk: gl.tuple) -> None:
+    """A slot for each chunk of each tile's width. Past that width the inner factor is out of bounds, and so zero."""
+    sources, panels, free, filled = ring
+    token, row, _, rows, columns, _, width, rank = walk
+    step = gl.to_tensor(0)
+    instruction("griddepcontrol.wait; griddepcontrol.launch_dependents; // $0")
+    for column in range(columns):
+        for depth in range(0, width, _CHUNK):
+            slot = step % free.shape[0]
+            arrival = filled.index(slot)
+            mbarrier.wait(free.index(slot), (step // free.shape[0] + 1) % 2)
+            mbarrier.expect(arrival, source.block_type.nbytes + inner.block_type.nbytes)
+            buffer = reinterpret(sources, sources.dtype, [free.shape[0], _M, _CHUNK], sources.layout).index(slot)
+            tma_load(source, [token, column * width + depth], arrival, buffer)
+            tma_load(inner, [(column * rows + row) * rank, depth], arrival, panels.index(slot))
+            step += 1
+
+
+@gluon.jit
+def _load_outer(outer: tma.tensor_descriptor, ring: gl.tuple, walk: gl.tuple) -> None:
+    """A slot for each tile."""
+    pieces, free, filled = ring
+    _, row, first, _, columns, _, _, rank = walk
+    count: gl.constexpr = pieces.shape[0] // free.shape[0]
+    instruction("griddepcontrol.wait; // $0")
+    for column in range(columns):
+        slot = column % free.shape[0]
+        mbarrier.wait(free.index(slot), (column // free.shape[0] + 1) % 2)
+        mbarrier.expect(filled.index(slot), count * outer.block_type.nbytes)
+        for piece in gl.static_range(count):
+            corner = [(row * columns + column) * rank + piece * pieces.shape[1], first]
+            tma_load(outer, corner, filled.index(slot), pieces.index(slot * count + piece))
+
+
+@gluon.jit
+def _columns(block: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
+    """The block's columns in runs of that width. This moves no data."""
+    if block.shape[1] > WIDTH:
+        left, right = block.reshape(_HALF, 2, block.shape[1] // 2).permute(0, 2, 1).split()
+        found = _columns(left, WIDTH) + _columns(right, WIDTH)
+    else:
+        found = (block,)
+    return found
+
+
+@gluon.jit
+def _first_product(ring: gl.tuple, start: gl.tensor, steps: gl.tensor, PART: gl.constexpr) -> gl.tensor:
+    sources, panels, free, filled = ring
+    R: gl.constexpr = panels.shape[1]
+    total, slot = hopper.warpgroup_mma_init(gl.zeros([_HALF, R], gl.float32, _layout(R))), start
+    # If ptxas saw a way past this loop, it would wait after every multiplication at some ranks.
+    for step in range(gl.maximum(steps, 1)):
+        earlier, slot = slot, (start + step) % free.shape[0]
+        mbarrier.wait(filled.index(slot), (start + step) // free.shape[0] % 2)
+        left, right = sources.index(2 * slot + PART), panels.index(slot).permute((1, 0))
+        total = hopper.warpgroup_mma(left, right, total, is_async=True)
+        total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(total,)))
+        barrier()
+        mbarrier.arrive(free.index(earlier), pred=step > 0)
+    result = hopper.warpgroup_mma_wait(0, deps=(total,))
+    barrier()
+    mbarrier.arrive(free.index(slot))
+    return result
+
+
+@gluon.jit
+def _multiplier(ends: gl.tuple, inner_ring: gl.tuple, outer_ring: gl.tuple, walk: gl.tuple, PART: gl.constexpr) -> None:
+    bias, target, tokens = ends
+    pieces, free, filled = outer_ring
+    token, row, first, rows, columns, height, width, _ = walk
+    N: gl.constexpr = pieces.shape[2]
+    count: gl.constexpr = pieces.shape[0] // free.shape[0]
+    total, steps = gl.zeros([_HALF, N], gl.float32, _layout(N)), gl.cdiv(width, _CHUNK)
+    for column in range(columns):
+        middle, slot = _first_product(inner_ring, column * steps, steps, PART), column % free.shape[0]
+        parts, running = _columns(middle.to(pieces.dtype), pieces.shape[1]), hopper.warpgroup_mma_init(total)
+        mbarrier.wait(filled.index(slot), column // free.shape[0] % 2)
+        for piece in gl.static_range(count):
+            left = gl.convert_layout(parts[piece], gl.DotOperandLayout(0, _layout(N), 2))
+            running = hopper.warpgroup_mma(left, pieces.index(slot * count + piece), running, is_async=True)
+        total = hopper.warpgroup_mma_wait(0, deps=(running,))
+        barrier()
+        mbarrier.arrive(free.index(slot))
+
+    first, height = first // 8 * 8, height // 8 * 8  # from which the compiler sees that it may use vector stores
+    if bias is not None:
+        outputs = first + gl.arange(0, N, gl.SliceLayout(0, _layout(N)))
+        total += gl.load(bias + row * height + outputs, mask=outputs < height, other=0.0).to(gl.float32)[None, :]
+    # The result goes through this half's own rows of the slots, to be stored in whole lines.
+    lines: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    own = token + PART * _HALF + gl.arange(0, _HALF, gl.SliceLayout(1, lines))[:, None]
+    chunks = _columns(total.to(pieces.dtype), _CHUNK)
+    for chunk in gl.static_range(len(chunks)):
+        inner_ring[0].index(2 * chunk + PART).store(chunks[chunk])
+    barrier()
+    for chunk in gl.static_range(len(chunks)):
+        outputs = first + chunk * _CHUNK + gl.arange(0, _CHUNK, gl.SliceLayout(0, lines))[None, :]
+        values = inner_ring[0].index(2 * chunk + PART).load(lines)
+        places = target + (own.to(gl.int64) * rows + row) * height + outputs
+        gl.store(places, values, mask=(own < tokens) & (outputs < height))
+
+
+@gluon.jit(do_not_specialize=["tokens", "rows", "columns", "height", "width", "rank"])
+def monarch_layer(
+    source: tma.tensor_descriptor,
+    inner: tma.tensor_descriptor,
+    outer: tma.tensor_descriptor,
+    bias: gl.tensor,
+    target: gl.tensor,
+    tokens: gl.int32,
+    rows: gl.int32,
+    columns: gl.int32,
+    height: gl.int32,
+    width: gl.int32,
+    rank: gl.int32,
+    PIECES: gl.constexpr,
+    SLOTS: gl.constexpr,
+    OUTER_SLOTS: gl.constexpr,
+) -> None:
+    N: gl.constexpr = outer.block_shape[1]
+    blocks = gl.cdiv(height, N)
+    token, row, first = gl.program_id(1) * _M, gl.program_id(0) // blocks, gl.program_id(0) % blocks * N
+    walk = (token, row, first, rows, columns, height, width, rank)
+    sources = gl.allocate_shared_memory(source.dtype, [2 * SLOTS, _HALF, _CHUNK], source.layout)
+    panels = gl.allocate_shared_memory(source.dtype, [SLOTS, inner.block_shape[0], _CHUNK], inner.layout)
+    pieces = gl.allocate_shared_memory(source.dtype, [OUTER_SLOTS * PIECES, outer.block_shape[0], N], outer.layout)
+    inner_ring = (sources, panels, new_barriers(SLOTS, 2), new_barriers(SLOTS, 1))
+    outer_ring = (pieces, new_barriers(OUTER_SLOTS, 2), new_barriers(OUTER_SLOTS, 1))
+    hopper.fence_async_shared()
+    gl.warp_specialize(
+        [
+            (_multiplier, ((bias, target, tokens), inner_ring, outer_ring, walk, 0)),
+            (_multiplier, ((bias, target, tokens), inner_ring, outer_ring, walk, 1)),
+            (_load_inner, (source, inner, inner_ring, walk)),
+            (_load_outer, (outer, outer_ring, walk)),
+        ],
+        [4, 1, 1],
+        [232, 40, 40],
+    )
+
+
+class MonarchLayer:
+    """The kernel, bound to one layout. It is called as a route's two stages are, and needs no intermediate or table."""
+
+    def __init__(self, layout: TLRLayout, config: MonarchConfig, variant: object) -> None:
+        self._layout, self._config = layout, config
+        constants = {"PIECES": config.rank // config.piece, "SLOTS": config.slots, "OUTER_SLOTS": config.outer_slots}
+        options = {"num_warps": 4, "launch_pdl": True}
+        self.launcher = Launcher(monarch_layer, constants, options, (variant, config))
+
+    def __call__(
+        self, x: Tensor, inner: Tensor, outer: Tensor, bias: Tensor | None, _: Tensor, y: Tensor, __: Tensor
+    ) -> None:
+        config, (rows, columns), tile = self._config, self._layout.grid, self._layout.tiles[0]
+        tokens, components = x.numel() // (columns * tile.width), rows * columns * tile.stored_rank
+        self.launcher(
+            (rows * -(-tile.height // config.block_n), -(-tokens // HOPPER_BLOCK_M)),
+            x.get_device(),
+            descriptor(x, tokens, columns * tile.width, HOPPER_BLOCK_M),
+            descriptor(inner, components, tile.width, config.padded_rank),
+            descriptor(outer, components, tile.height, config.piece, config.block_n),
+            *(bias, y, tokens, rows, columns, tile.height, tile.width, tile.stored_rank),
+        )

@@ -1,0 +1,48 @@
+"""What the Hopper kernels share: TMA descriptors, barriers, and Gluon's names across its releases."""
+
+import copy
+from functools import cache
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from blrinfer.kernels.tables import CHUNK
+
+Shared: TypeAlias = gl.shared_memory_descriptor
+
+# Triton renamed these after 3.6.
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+reinterpret = getattr(Shared, "reinterpret", None) or Shared._reinterpret
+
+
+@gluon.jit
+def instruction(TEXT: gl.constexpr) -> None:
+    gl.inline_asm_elementwise(TEXT, "=r", [], dtype=gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Shared:
+    barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(COUNT):
+        mbarrier.init(barriers.index(index), count=ARRIVALS)
+    return barriers
+
+
+@cache
+def _template(dtype: torch.dtype, rows: int, columns: int) -> TensorDescriptor:
+    layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
+    return TensorDescriptor.from_tensor(torch.empty(rows, columns, dtype=dtype, device="cpu"), [rows, columns], layout)
+
+
+def descriptor(base: Tensor, rows: int, columns: int, block_rows: int, block_columns: int = CHUNK) -> TensorDescriptor:
+    # The constructor repeats checks that the plan has made, and they cost as much as the launch.
+    found = copy.copy(_template(base.dtype, block_rows, block_columns))
+    found.base, found.shape, found.strides = base, [rows, columns], [columns, 1]
+    return found

@@ -1,0 +1,92 @@
+"""Two passes that a long input pays for: unpacking a whole factor, and rounding a stage's source to fp8."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from blrinfer.formats.quantized import Codes, Storage
+from blrinfer.kernels.launch import Launcher, Variant
+from blrinfer.kernels.quantized.codes import levels
+
+_RUN = 64  # values, which divides every group
+_RUNS = 64  # of one program
+
+
+@triton.jit(do_not_specialize=["runs"])
+def unpack_factor(
+    codes: tl.tensor,
+    scales: tl.tensor,
+    target: tl.tensor,
+    runs: tl.int32,
+    STORAGE: tl.constexpr,
+    GROUP: tl.constexpr,
+    RUNS: tl.constexpr,
+    RUN: tl.constexpr,
+) -> None:
+    run = (tl.program_id(0) * RUNS + tl.arange(0, RUNS)).to(tl.int64)[:, None]
+    dtype: tl.constexpr = target.dtype.element_ty
+    BYTES: tl.constexpr = RUN // 2 if STORAGE == "int4" else RUN
+    stored = tl.load(codes + run * BYTES + tl.arange(0, BYTES)[None, :], mask=run < runs)
+    values = levels(stored, dtype, STORAGE)
+    if STORAGE == "int4":
+        values = tl.interleave(values, levels(stored, dtype, STORAGE, True))
+    if GROUP is None:
+        values *= tl.load(scales)
+    else:
+        values *= tl.load(scales + run * RUN // GROUP, mask=run < runs)
+    tl.store(target + run * RUN + tl.arange(0, RUN)[None, :], values, mask=run < runs)
+
+
+class Unpacker:
+    def __init__(self, storage: Storage, values: int, variant: Variant) -> None:
+        constants = {"STORAGE": storage.name, "GROUP": storage.group, "RUNS": _RUNS, "RUN": _RUN}
+        self._launcher, self._runs = Launcher(unpack_factor, constants, {}, variant), -(-values // _RUN)
+
+    @staticmethod
+    def takes(storage: Storage, values: int) -> bool:
+        return storage.group_size(values) % _RUN == 0
+
+    def __call__(self, factor: Codes) -> Tensor:
+        """The values, and after them any padding of the last run."""
+        target = factor.scales.new_empty(self._runs * _RUN)
+        self._launcher(-(-self._runs // _RUNS), target.get_device(), *factor, target, self._runs)
+        return target
+
+
+@triton.jit(do_not_specialize=["chunks"])
+def round_to_fp8(
+    source: tl.tensor,
+    factor_scale: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    chunks: tl.int32,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One token, of 64 * `chunks` values. Its scale includes the factor's."""
+    columns = tl.arange(0, BLOCK)
+    places, inside = tl.program_id(0).to(tl.int64) * chunks * 64 + columns, columns < chunks * 64
+    gdc_wait()
+    gdc_launch_dependents()
+    values = tl.load(source + places, mask=inside, other=0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values)), 1e-30) / 448
+    tl.store(codes + places, (values * (1 / scale)).to(tl.float8e4nv), mask=inside)
+    tl.store(scales + tl.program_id(0), scale * tl.load(factor_scale).to(tl.float32))
+
+
+class Rounder:
+    """It needs Hopper."""
+
+    def __init__(self, width: int, variant: Variant) -> None:
+        block = triton.next_power_of_2(width)
+        options = {"num_warps": min(16, max(4, block // 2048)), "launch_pdl": True}
+        self._launcher, self._width = Launcher(round_to_fp8, {"BLOCK": block}, options, variant), width
+
+    def __call__(self, source: Tensor, factor_scale: Tensor) -> Codes:
+        """The codes are viewed as the source's type."""
+        tokens = source.numel() // self._width
+        codes = source.new_empty(source.numel(), dtype=torch.float8_e4m3fn)
+        scales = source.new_empty(tokens, dtype=torch.float32)
+        self._launcher(tokens, source.get_device(), source, factor_scale, codes, scales, self._width // 64)
+        return Codes(codes.view(source.dtype), scales)
