@@ -193,9 +193,9 @@ class Plan:
         if backend == "torch" or obstacle or card is None or not self.rank:
             return route_for(self, (None, None), False, variant)
         hopper = card.major == 9 and backend != "triton-portable"
-        if hopper and not self.second.stage.by_width:
-            if fused := tuning.monarch_config(self.layout, tokens, card.processors):
-                return fused_route(self.layout, fused, variant)
+        plain_panels = not self.second.stage.by_width
+        if hopper and plain_panels and (fused := tuning.monarch_config(self.layout, tokens, card.processors)):
+            return fused_route(self.layout, fused, variant)
         if hopper and variant not in self.built:
             from blrinfer.kernels.hopper.stage import build_all
 

@@ -60,6 +60,13 @@ class Stage:
         return _join(in_order) if self.inner else self.products
 
     @cached_property
+    def uniform(self) -> bool:
+        """Whether it is one batched GEMM, as Monarch's second stage is."""
+        (width, depth, *_), count = self.products[0] if self.products else (0, 0), len(self.products)
+        alike = (Product(width, depth, n * depth, n * width, n * width * depth) for n in range(count))
+        return count > 1 and self.source_width == count * depth > 0 and self.products == tuple(alike)
+
+    @cached_property
     def granule(self) -> int:
         """The largest power of two, up to 64, that divides every size, stride and offset."""
         return math.gcd(64, self.source_width, self.target_width, *(n for p in self.products for n in p))

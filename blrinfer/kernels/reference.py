@@ -20,8 +20,22 @@ def add_carry(product: Product, source: Tensor, target: Tensor) -> None:
         target.narrow(1, product.target, product.carry).add_(carried)
 
 
+def _run_batched(stage: Stage, source: Tensor, factor: Tensor, bias: Tensor | None, target: Tensor) -> None:
+    count, (width, depth, *_) = len(stage.products), stage.products[0]
+    left, out = (matrix.unflatten(1, (count, -1)).transpose(0, 1) for matrix in (source, target))
+    values = factor[: stage.values]
+    right = values.view(count, width, depth).mT if stage.by_width else values.view(count, depth, width)
+    if bias is None:
+        torch.bmm(left, right, out=out)
+    else:
+        torch.baddbmm(bias.view(count, 1, width), left, right, out=out)
+
+
 def run(stage: Stage, source: Tensor, factor: Tensor, bias: Tensor | None, target: Tensor) -> None:
     """Fill target: [tokens, target_width] from source: [tokens, source_width]."""
+    if stage.uniform:
+        _run_batched(stage, source, factor, bias, target)
+        return
     for product in stage.joined:
         left, right = source.narrow(1, product.source, product.depth), panel(stage, product, factor)
         out = target.narrow(1, product.target, product.width)

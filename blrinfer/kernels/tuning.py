@@ -175,7 +175,9 @@ def _is_one_gemm(stage: Stage) -> bool:
 
 
 def _prefers_cublas(placed: Placed, tokens: int, processors: int, hopper: bool) -> bool:
-    """One GEMM goes to cuBLAS, which can split a long depth and has more shapes of block."""
+    """One GEMM, plain or batched, goes to cuBLAS, which can split a long depth and has more shapes of block."""
+    if placed.stage.uniform and not (hopper and placed.jobs):
+        return tokens > HOPPER_BLOCK_M
     # For a narrow result of three or four token blocks, cuBLAS's choice is a poor one.
     narrow = hopper and 256 < tokens <= 512 and processors // 2 < _items(placed, 1, tokens) <= processors
     return _is_one_gemm(placed.stage) and tokens > DECODE_TOKENS and not narrow

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from blrinfer.errors import BlrinferError
 from blrinfer.formats.blast import Blast, BlastLayout
-from blrinfer.formats.layout import cut, round_up
+from blrinfer.formats.layout import cut
 from blrinfer.kernels.dispatch import card_of, obstacle_to, requested_backend
 from blrinfer.kernels.launch import Variant
 from blrinfer.kernels.operators import autocast, check_operands, is_traced, vector_ready
@@ -64,10 +64,10 @@ def _prefill(x: Tensor, matrix: Blast, bias: Tensor | None, y: Tensor, kernels: 
     if kernels is None:
         mixed = _mixed(matrix.mixing, matrix.inner @ left)
     else:
-        middle = x.new_empty(max(rows, columns), rank, round_up(len(x), 8))
-        torch.bmm(matrix.inner, left, out=middle[:columns, :, : len(x)])
+        middle = x.new_empty(max(rows, columns), rank, len(x))
+        torch.bmm(matrix.inner, left, out=middle[:columns])
         kernels.mix(middle, matrix.mixing)
-        mixed = middle[:rows, :, : len(x)]
+        mixed = middle[:rows]
     if bias is None:
         torch.bmm(mixed.mT, matrix.outer.mT, out=_blocks(y, rows))
     else:
@@ -82,21 +82,25 @@ def _run(x: Tensor, outer: Tensor, inner: Tensor, mixing: Tensor, bias: Tensor |
     layout, variant = matrix.layout, Variant(x.device, x.dtype, bias is not None)
     (height, width), sizes = layout.shape, (a * b * c for a, b, c in layout.factor_shapes)
     check_operands(x, width, zip((*matrix, bias), (*sizes, height), strict=True))
-    y, kernels = x.new_empty(*x.shape[:-1], height), None
-    source, target = vector_ready(x).view(-1, width), y.view(-1, height)
+    source, kernels = vector_ready(x).view(-1, width), None
     bias = None if bias is None else vector_ready(bias)
     if (backend := backend_for(layout, variant)) != "torch":
         # Imported here, because Triton is slow to import and exists on Linux alone.
         from blrinfer.kernels.blast.kernel import kernels_for
 
         kernels = kernels_for(layout, backend == "triton", variant)
-    if kernels is not None and 0 < len(source) <= _DECODE_TOKENS:
+    tokens = len(source)
+    if kernels is not None and tokens > _DECODE_TOKENS and tokens % 8:
+        # cuBLAS is several times slower unless the contiguous axis is whole vectors.
+        source = torch.nn.functional.pad(source, (0, 0, 0, -tokens % 8))
+    target = x.new_empty(len(source), height)
+    if kernels is not None and 0 < tokens <= _DECODE_TOKENS:
         kernels.decode(source, matrix, bias, target)
-    elif len(source):
+    elif tokens:
         lengths = runs(layout, len(source), variant)
         for rows, out in zip(source.split(lengths), target.split(lengths), strict=True):
             _prefill(rows, matrix, bias, out, kernels)
-    return y
+    return target[:tokens].view(*x.shape[:-1], height)
 
 
 _operator = torch.library.custom_op("blrinfer::blast_linear", _run, mutates_args=())

@@ -301,8 +301,12 @@ def _multiplier(
     while token < tokens:
         job = table + at
         steps, chunks = _field(job, 0), _field(job, 1)
-        own = None if scales is None else _token_scales(scales, token + PART * _HALF, tokens)
-        extras = (job, _field(job, 2) if CARRY else None, bias, own)
+        extras = (
+            job,
+            _field(job, 2) if CARRY else None,
+            bias,
+            None if scales is None else _token_scales(scales, token + PART * _HALF, tokens),
+        )
         # Each width is straight-line code. With a branch while the accumulator is live, ptxas runs out of
         # registers and stops overlapping the multiplications.
         for width in gl.static_range((CHUNKS + 1) // 2, CHUNKS + 1):

@@ -12,7 +12,15 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from blrinfer.formats.layout import TLRLayout
-from blrinfer.kernels.hopper.primitives import barrier, descriptor, instruction, new_barriers, reinterpret, tma_load
+from blrinfer.kernels.hopper.primitives import (
+    barrier,
+    column_runs,
+    descriptor,
+    instruction,
+    new_barriers,
+    reinterpret,
+    tma_load,
+)
 from blrinfer.kernels.launch import Launcher
 from blrinfer.kernels.tables import CHUNK
 from blrinfer.kernels.tuning import HOPPER_BLOCK_M, MonarchConfig
@@ -63,17 +71,6 @@ def _load_outer(outer: tma.tensor_descriptor, ring: gl.tuple, walk: gl.tuple) ->
 
 
 @gluon.jit
-def _columns(block: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
-    """The block's columns in runs of that width. This moves no data."""
-    if block.shape[1] > WIDTH:
-        left, right = block.reshape(_HALF, 2, block.shape[1] // 2).permute(0, 2, 1).split()
-        found = _columns(left, WIDTH) + _columns(right, WIDTH)
-    else:
-        found = (block,)
-    return found
-
-
-@gluon.jit
 def _first_product(ring: gl.tuple, start: gl.tensor, steps: gl.tensor, PART: gl.constexpr) -> gl.tensor:
     sources, panels, free, filled = ring
     R: gl.constexpr = panels.shape[1]
@@ -103,7 +100,7 @@ def _multiplier(ends: gl.tuple, inner_ring: gl.tuple, outer_ring: gl.tuple, walk
     total, steps = gl.zeros([_HALF, N], gl.float32, _layout(N)), gl.cdiv(width, _CHUNK)
     for column in range(columns):
         middle, slot = _first_product(inner_ring, column * steps, steps, PART), column % free.shape[0]
-        parts, running = _columns(middle.to(pieces.dtype), pieces.shape[1]), hopper.warpgroup_mma_init(total)
+        parts, running = column_runs(middle.to(pieces.dtype), pieces.shape[1]), hopper.warpgroup_mma_init(total)
         mbarrier.wait(filled.index(slot), column // free.shape[0] % 2)
         for piece in gl.static_range(count):
             left = gl.convert_layout(parts[piece], gl.DotOperandLayout(0, _layout(N), 2))
@@ -119,7 +116,7 @@ def _multiplier(ends: gl.tuple, inner_ring: gl.tuple, outer_ring: gl.tuple, walk
     # The result goes through this half's own rows of the slots, to be stored in whole lines.
     lines: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     own = token + PART * _HALF + gl.arange(0, _HALF, gl.SliceLayout(1, lines))[:, None]
-    chunks = _columns(total.to(pieces.dtype), _CHUNK)
+    chunks = column_runs(total.to(pieces.dtype), _CHUNK)
     for chunk in gl.static_range(len(chunks)):
         inner_ring[0].index(2 * chunk + PART).store(chunks[chunk])
     barrier()

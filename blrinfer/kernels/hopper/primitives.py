@@ -28,6 +28,17 @@ def instruction(TEXT: gl.constexpr) -> None:
 
 
 @gluon.jit
+def column_runs(block: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
+    """An accumulator's columns in runs of that width. This moves no data."""
+    if block.shape[1] > WIDTH:
+        left, right = block.reshape(block.shape[0], 2, block.shape[1] // 2).permute(0, 2, 1).split()
+        found = column_runs(left, WIDTH) + column_runs(right, WIDTH)
+    else:
+        found = (block,)
+    return found
+
+
+@gluon.jit
 def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Shared:
     barriers = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(COUNT):

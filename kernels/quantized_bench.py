@@ -1,0 +1,68 @@
+"""Time Llama-3-8B's layers at keep 0.5 in each storage, against dense bfloat16 in cuBLAS, each in a CUDA graph.
+
+python kernels/quantized_bench.py --out kernels/results/quantized.json
+"""
+
+import argparse
+import statistics
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import torch
+from layers import LLAMA_3_8B, copies_for, layout_of
+
+from blrinfer.eval.results import machine, write_results
+from blrinfer.eval.synthetic import random_codes, random_matrix
+from blrinfer.eval.timing import captured, time_in_turn
+from blrinfer.formats.layout import TLRLayout
+from blrinfer.formats.quantized import FLOAT, STORAGES, bytes_a_value
+from blrinfer.models.layer import TLRLinear
+
+DTYPE, DEVICE = torch.bfloat16, torch.device("cuda", 0)
+
+
+def layer_in(layout: TLRLayout, storage: str) -> TLRLinear:
+    if storage == FLOAT:
+        return TLRLinear(random_matrix(layout, DTYPE, DEVICE), None)
+    return TLRLinear(random_codes(layout, STORAGES[storage], DTYPE, DEVICE), None)
+
+
+def measure(layout: TLRLayout, tokens: int) -> dict[str, float]:
+    """Microseconds a call, with enough weights and inputs in each graph to keep the L2 cache cold."""
+    random, graphs, counts = partial(torch.randn, dtype=DTYPE, device=DEVICE), {}, {}
+    for name in ("dense", FLOAT, *STORAGES):
+        size = layout.values * bytes_a_value(FLOAT if name == "dense" else name, DTYPE.itemsize)
+        counts[name] = copies_for(size + 2 * tokens * sum(layout.shape))
+        inputs = [random(tokens, layout.shape[1]) for _ in range(counts[name])]
+        if name == "dense":
+            graphs[name] = captured(partial(torch.mm, x, (random(layout.shape) / 64).T) for x in inputs)
+            continue
+        layers = [layer_in(layout, name) for _ in inputs]
+        expected = inputs[0][::7].float() @ layers[0].matrix.to_dense().T
+        error = (layers[0](inputs[0])[::7] - expected).norm() / expected.norm()
+        if not error < (0.045 if "tensor cores" in layers[0].kernels(tokens)[0] else 7e-3):
+            raise RuntimeError(f"{name} is wrong at {tokens} tokens: relative error {error:.3g}")
+        graphs[name] = captured(partial(layer, x) for layer, x in zip(layers, inputs, strict=True))
+    return {name: round(1e6 * seconds / counts[name], 2) for name, seconds in time_in_turn(graphs, DEVICE, 15).items()}
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", default="1,16,4096")
+    parser.add_argument("--grids", default="strips:4,pivoted")
+    parser.add_argument("--out", type=Path)
+    args, rows = parser.parse_args(), []
+    for grid, tokens in product(args.grids.split(","), map(int, args.tokens.split(","))):
+        times = [measure(layout_of(shape, grid, 0.5), tokens) for shape in LLAMA_3_8B]
+        for (height, width), found in zip(LLAMA_3_8B, times, strict=True):
+            rows.append({"grid": grid, "layer": f"{width}->{height}", "tokens": tokens, "microseconds": found})
+        gains = {name: statistics.geometric_mean(t["dense"] / t[name] for t in times) for name in (FLOAT, *STORAGES)}
+        print(f"{grid:10}{tokens:6}" + "".join(f"{name:>8} {gain:.2f}" for name, gain in gains.items()), flush=True)
+        if args.out:
+            write_results(args.out, machine(), rows)
+
+
+if __name__ == "__main__":
+    main()
