@@ -1,7 +1,7 @@
 """Running a model's blocks as the converter needs them: with float32 weights and streams, and watched by hooks."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -26,8 +26,9 @@ def watching(layers: Mapping[str, nn.Module], hook: Hook) -> Iterator[None]:
 
     handles = [layer.register_forward_hook(hook_for(name)) for name, layer in layers.items()]
     try:
-        with suppress(Stop):
-            yield
+        yield
+    except Stop as stop:
+        stop.__traceback__ = None  # from Python 3.12 it is part of a cycle, which would keep the pass's activations
     finally:
         for handle in handles:
             handle.remove()
@@ -48,6 +49,8 @@ class Runner(Blockwise):
         self.team, self.half = team, bfloat16_pays(device, self.hidden_size)
         self.scratch_dtype = torch.bfloat16 if self.half else torch.float32
         super().__init__(source, device, length, batch_tokens(device, self.hidden_size), home)
+        with torch.enable_grad():  # torch warns if cuBLAS is the first thing that its backward thread calls
+            torch.ones(1, device=device, requires_grad=True).square().backward()
 
     def precision(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.half, cache_enabled=False)

@@ -1,12 +1,14 @@
 """`blrinfer compress` on stored models: memory, scratch disk, interruptions and several processes."""
 
 import errno
+import gc
 import json
 import re
 import shutil
 import signal
 import subprocess
 import sys
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -16,8 +18,10 @@ from safetensors.torch import load_file
 
 import blrinfer
 from blrinfer.converters import planning, scratch
+from blrinfer.converters.blocks import watching
 from blrinfer.converters.settings import Settings
 from blrinfer.models import writing
+from blrinfer.models.blockwise import Stop
 from blrinfer.models.memory import Room
 from blrinfer.sizes import parse_size
 from tests import tiny
@@ -174,3 +178,19 @@ def test_windows_of_short_texts_where_long_ones_would_take_hours(run, dense_fold
     monkeypatch.setattr(planning, "_MOST_SAMPLING_SECONDS", 0)
     code, _, err = run("compress", dense_folder, "-o", tmp_path, *FLAGS, "--seq-len", 50)
     assert code == 0 and "texts of 25 tokens" in err and report_of(tmp_path)["calibration_windows"] == [40, 50]
+
+
+def test_a_stopped_pass_frees_its_activations_at_once():
+    layer, seen = torch.nn.Linear(2, 2), []
+
+    def note(name, x, y):
+        seen.append(weakref.ref(y))
+        raise Stop
+
+    gc.disable()
+    try:
+        with watching({"layer": layer}, note):
+            layer(torch.ones(2))
+        assert seen[0]() is None
+    finally:
+        gc.enable()
