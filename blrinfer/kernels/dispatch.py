@@ -17,7 +17,7 @@ from blrinfer.kernels.grouped import GroupedStage
 from blrinfer.kernels.launch import Variant
 from blrinfer.kernels.plan import Stage, stages
 from blrinfer.kernels.tables import Placed, place
-from blrinfer.kernels.tuning import Config, HopperConfig, MonarchConfig, PortableConfig
+from blrinfer.kernels.tuning import Config, HopperConfig, MonarchConfig, PortableConfig, StepConfig
 
 BACKENDS = ("auto", "triton", "triton-portable", "cublas", "torch")
 HALF_TYPES = (torch.bfloat16, torch.float16)
@@ -105,6 +105,11 @@ def stage_kernel(
         from blrinfer.kernels.portable import PortableStage
 
         return "triton" if overlap else "triton-portable", PortableStage(placed, config, overlap, variant, interleave)
+
+    if isinstance(config, StepConfig):
+        from blrinfer.kernels.step import StepStage
+
+        return "triton", StepStage(placed, config, overlap, variant)
 
     from blrinfer.kernels.hopper.stage import HopperStage
 

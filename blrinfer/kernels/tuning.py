@@ -59,8 +59,11 @@ class MonarchConfig(NamedTuple):
     outer_slots: int
 
     @property
-    def padded_rank(self) -> int:
-        return 1 << (self.rank - 1).bit_length()
+    def parts(self) -> tuple[int, int]:
+        """Components in the first product's two blocks, whose sides are powers of two."""
+        if self.rank in (48, 96):
+            return self.rank // 3 * 2, self.rank // 3
+        return 1 << (self.rank - 1).bit_length(), 0
 
     @property
     def piece(self) -> int:
@@ -68,7 +71,7 @@ class MonarchConfig(NamedTuple):
         return 16 if self.rank % 32 else 32
 
 
-Config = PortableConfig | HopperConfig | None  # None is plain torch
+Config = StepConfig | PortableConfig | HopperConfig | None  # None is plain torch
 
 _SQUARE = PortableConfig(64, 64, 64, 4, 5, 1, 512)
 _NARROW = PortableConfig(64, 32, 128, 4, 4, 1, 1024)
@@ -81,7 +84,12 @@ def _blocks(stage: Stage, tokens: int, config: PortableConfig) -> int:
 def portable_config(stage: Stage, tokens: int, processors: int) -> PortableConfig:
     """The widest block that still gives most multiprocessors one. All fit in 99 KB of shared memory."""
     if tokens <= DECODE_TOKENS and stage.by_width:
-        ladder = [(PortableConfig(16, 32, 256, 4, 4, 4), 1.05), (PortableConfig(16, 16, 256, 4, 5, 4), 0)]
+        ladder = [
+            # Monarch's first stage has many columns, and too little depth to share among warps.
+            (PortableConfig(16, 64, 64, 4, 4), 1.8 if stage.values < 768 * stage.target_width else np.inf),
+            (PortableConfig(16, 32, 256, 4, 4, 4), 1.05),
+            (PortableConfig(16, 16, 256, 4, 5, 4), 0),
+        ]
     elif tokens <= DECODE_TOKENS:
         # An outer panel's rows run along the block's width, so a wide block reads whole cache lines.
         ladder = [
@@ -104,7 +112,12 @@ def code_config(stage: Stage, storage: Storage, tokens: int, processors: int) ->
     """For a stage that unpacks its codes as it goes."""
     if tokens > 2 or stage.granule < 64:
         return portable_config(stage, tokens, processors)._replace(prefetch=0)
-    return StepConfig(8, 64)
+    # The threads that share a column should each have one or two runs of 16 bytes.
+    runs = stage.values * storage.bits // (128 * max(1, sum(p.width for p in stage.fused if p.depth)))
+    if runs >= 100:
+        return StepConfig(4, 128)
+    wide = stage.target_width > 64 * processors
+    return StepConfig(16, 32 if runs > 48 else 16) if wide else StepConfig(4, 64) if runs > 24 else StepConfig(8, 32)
 
 
 def row_group(row_blocks: int, overlap: bool) -> int:
@@ -165,9 +178,16 @@ def monarch_config(layout: TLRLayout, tokens: int, processors: int) -> MonarchCo
     if rank > 128 or rank % 16 or tile.height % 8 or tile.width % 8:
         return None
     block_n = 256 if tile.height > 128 else 128
+    if tile.height > 2 * block_n:  # each block of outputs repeats the first product
+        return None
     if rows * -(-tile.height // block_n) * -(-tokens // HOPPER_BLOCK_M) < 0.6 * processors:
         return None
-    return MonarchConfig(rank, block_n, 6, 2) if rank <= 64 else MonarchConfig(rank, block_n, 5, 1)
+    return MonarchConfig(rank, block_n, 4, 2 if rank <= 96 else 1)
+
+
+def _is_narrow_and_deep(stage: Stage) -> bool:
+    """Blocks of 16 columns, the least for tensor cores, would leave much of the card idle."""
+    return stage.inner and stage.granule == 64 and 1024 * stage.target_width <= stage.values <= 3.5e6
 
 
 def _is_one_gemm(stage: Stage) -> bool:
@@ -213,6 +233,9 @@ def configs(
     def alone(placed: Placed) -> Config:
         if cublas and _prefers_cublas(placed, tokens, processors, hopper):
             return None
+        # Before a narrow second stage, as in a layer of keys, this kernel is the slower one.
+        if hopper and tokens == 1 and _is_narrow_and_deep(placed.stage) and second.stage.target_width >= 4096:
+            return StepConfig(2, 256, 8)
         if hopper:
             return hopper_config(placed, tokens, processors)
         return portable_config(placed.stage, tokens, processors)

@@ -46,6 +46,7 @@ ALIGNED = {
     "aligned-inner-pivots": layout([704], [576, 512, 448], [[384, 192, 128]], [[320, 128, 64]], alignment=64),
 }
 MONARCH = layout([256] * 16, [256] * 16, [[64] * 16] * 16, interleaved=True)
+NARROW = layout([4096], [2048], [[320]], [[256]], alignment=64)  # as a layer of queries often is
 
 
 @st.composite

@@ -45,7 +45,7 @@ def test_operator_is_registered_correctly():
 
 
 def test_long_inputs_go_in_runs_that_fit_the_cache(monkeypatch):
-    monkeypatch.setattr(linear, "_cache_bytes", lambda _: 2 * 512 * 4 * 40 * 4)
+    monkeypatch.setattr(linear, "_cache_bytes", lambda _: 512 * 4 * 40 * 4)
     case = BlastCase(BLASTS["square"], torch.float32)
     x = case.input(1100)
     assert linear.runs(case.layout, 1100, Variant(x.device, x.dtype, True)) == (384, 384, 332)

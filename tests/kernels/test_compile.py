@@ -9,13 +9,14 @@ import blrinfer
 from blrinfer.eval.synthetic import varied_layout
 from blrinfer.formats.blast import BlastLayout
 from blrinfer.formats.grid import Grid
-from blrinfer.kernels import tuning
+from blrinfer.formats.quantized import STORAGES
+from blrinfer.kernels import dispatch, tuning
 from blrinfer.kernels.blast import linear as blast
-from blrinfer.kernels.dispatch import Card, route_for
+from blrinfer.kernels.dispatch import Card, fused_route, route_for
 from blrinfer.kernels.gemm import program
 from blrinfer.kernels.launch import Launcher, Variant
 from blrinfer.kernels.plan import stages
-from tests.kernels.cases import ALIGNED, MONARCH, SMALL, BlastCase, Case
+from tests.kernels.cases import ALIGNED, MONARCH, NARROW, SMALL, BlastCase, Case, CodeCase, layout
 from tests.linalg.cases import random_tlr
 
 triton = pytest.importorskip("triton")
@@ -107,6 +108,46 @@ def test_hopper_kernel_keeps_its_multiplications_in_flight(name, first, width, m
     assert kernel.metadata.shared <= HOPPER_SHARED_BYTES
     # Short of registers, ptxas waits after every multiplication, and says so only in a remark.
     assert 0 < kernel.asm["sass"].count("WARPGROUP.DEPBAR") <= kernel.asm["sass"].count("HGMMA") / 2
+
+
+@pytest.mark.parametrize("rank", [16, 80, 96, 128])
+def test_monarch_kernel_keeps_its_multiplications_in_flight(rank, monkeypatch):
+    built, case = compile_only(monkeypatch, 90), Case(layout([256] * 2, [136] * 2, [[rank] * 2] * 2), torch.bfloat16)
+    x, config = case.input(3), tuning.monarch_config(case.layout, 2**14, 132)
+    case.run_layer(x, fused_route(case.layout, config, Variant(x.device, x.dtype, True)).run)
+    (kernel,) = built
+    assert kernel.metadata.shared <= HOPPER_SHARED_BYTES
+    assert kernel.asm["sass"].count("WARPGROUP.DEPBAR") == 6  # three for each multiplier
+
+
+@pytest.mark.parametrize(("capability", "tokens"), [(86, 1), (86, 16), (86, 64), (90, 1)])
+@pytest.mark.parametrize("storage", STORAGES)
+def test_codes_are_unpacked_in_kernels_that_fit_a_small_card(storage, capability, tokens, monkeypatch):
+    built, case = compile_only(monkeypatch, capability), CodeCase(ALIGNED["aligned-grid"], storage, torch.bfloat16)
+    x, stages = case.input(tokens), (case.plan.first.stage, case.plan.second.stage)
+    configs = [tuning.code_config(stage, STORAGES[storage], tokens, 84) for stage in stages]
+    case.run_layer(x, case.plan.route_for(configs, capability == 90, Variant(x.device, x.dtype, True)).run)
+    assert len(built) == 2
+    for kernel in built:
+        assert kernel.metadata.shared <= SMALL_CARD_SHARED_BYTES
+        assert ("griddepcontrol" in kernel.asm["ptx"]) == (capability == 90)
+
+
+def test_fp8_prefill_is_on_fp8_tensor_cores(monkeypatch):
+    ranks = [[128, 256], [256, 128]]
+    case = CodeCase(layout([256] * 2, [256] * 2, ranks, alignment=64), "fp8", torch.bfloat16)
+    monkeypatch.setattr(dispatch, "card_of", lambda _: Card(9, 132))
+    built, x = compile_only(monkeypatch, 90), case.input(3)
+    case.run_layer(x, case.plan.route_for([tuning.HopperConfig(1)] * 2, True, Variant(x.device, x.dtype, True)).run)
+    assert [bool(re.search(r"wgmma\S*e4m3", kernel.asm["ptx"])) for kernel in built] == [False, True] * 2
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_narrow_stage_decodes_in_whole_vectors(dtype, monkeypatch):
+    built, case = compile_only(monkeypatch, 90), Case(NARROW, dtype)
+    x, configs = case.input(1), tuning.configs(case.plan.first, case.plan.second, 1, 132, True, True)
+    case.run_layer(x, route_for(case.plan, configs, True, Variant(x.device, x.dtype, True)).run)
+    assert built[0].name == "decode_stage" and "ld.global.v4" in built[0].asm["ptx"]
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [(86, torch.bfloat16), (86, torch.float32), (90, torch.float16)])

@@ -13,7 +13,7 @@ from blrinfer.formats.grid import Grid
 from blrinfer.kernels import dispatch
 from blrinfer.kernels.tables import JOB_WIDTHS
 from blrinfer.kernels.tuning import HopperConfig
-from tests.kernels.cases import ALIGNED, BLASTS, MONARCH, SMALL, BlastCase, Case, layout
+from tests.kernels.cases import ALIGNED, BLASTS, MONARCH, NARROW, SMALL, BlastCase, Case, layout
 
 pytestmark = pytest.mark.gpu
 
@@ -54,6 +54,11 @@ def test_monarch_of_a_real_size(bias, backend):
     case = Case(MONARCH, torch.bfloat16, "cuda", bias)
     for tokens in (1, 16, 17, 1025, 4099):
         check_stages(case, tokens)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_narrow_stage_at_one_token(dtype):
+    check_stages(Case(NARROW, dtype, "cuda"), 1)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """The operator on the CPU, through the torch back end."""
 
+import dataclasses
+
 import pytest
 import torch
 from hypothesis import given
@@ -91,3 +93,11 @@ def test_tensors_that_do_not_fit_are_refused():
         case(x.double())
     with pytest.raises(BlrinferError, match="where its ranks need"):
         tlr_linear(x, case.matrix.outer[1:], case.matrix.inner, None, case.table, case.layout.key)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_uniform_second_stage_is_one_batched_product(bias):
+    case = Case(SMALL["interleaved"], torch.float64, bias=bias)
+    x, plain = case.input(5), Case(dataclasses.replace(case.layout, interleaved=False), torch.float64, bias=bias)
+    assert plain.plan.second.stage.uniform and not plain.plan.first.stage.uniform
+    plain.check(x, plain(x))

@@ -19,7 +19,6 @@ from blrinfer.kernels.operators import autocast, check_operands, is_traced, vect
 
 _DECODE_TOKENS = 4  # the decode kernels read the factors again for each token
 _MOST_BLOCKS = 32  # a side, in the Triton kernels
-_CACHE_SHARE = 0.5
 _LEAST_RUN = 256  # tokens; a shorter run would wait for its factors
 
 
@@ -29,9 +28,9 @@ def _cache_bytes(device: torch.device) -> int:
 
 
 def runs(layout: BlastLayout, tokens: int, variant: Variant) -> tuple[int, ...]:
-    """Tokens that go through all three products together. Their intermediate should never leave the L2 cache."""
+    """Tokens that go through all three products together. Their intermediate is no larger than the L2 cache."""
     a_token = max(layout.grid) * max(1, layout.rank) * variant.dtype.itemsize
-    most = max(_LEAST_RUN, int(_CACHE_SHARE * _cache_bytes(variant.device)) // a_token)
+    most = max(_LEAST_RUN, _cache_bytes(variant.device) // a_token)
     return cut(tokens, -(-tokens // most), 128)
 
 

@@ -36,22 +36,34 @@ def _layout(columns: int) -> gl.NVMMADistributedLayout:
 
 
 @gluon.jit
-def _load_inner(source: tma.tensor_descriptor, inner: tma.tensor_descriptor, ring: gl.tuple, walk: gl.tuple) -> None:
-    """A slot for each chunk of each tile's width. Past that width the inner factor is out of bounds, and so zero."""
+def _span(column: gl.tensor, width: gl.tensor) -> gl.tuple:
+    """How far before its tile a walk starts, so that it reads the source in whole cache lines, and its steps."""
+    early = column * width % _CHUNK
+    # If ptxas saw a way past the loop over them, it would wait after every multiplication at some ranks.
+    return early, gl.maximum(gl.cdiv(early + width, _CHUNK), 1)
+
+
+@gluon.jit
+def _load_inner(source: tma.tensor_descriptor, inners: gl.tuple, ring: gl.tuple, walk: gl.tuple) -> None:
+    """A slot for each chunk of each tile's width. Outside that width the inner factor is out of bounds, and so zero."""
     sources, panels, free, filled = ring
     token, row, _, rows, columns, _, width, rank = walk
-    step = gl.to_tensor(0)
+    height: gl.constexpr = _M + panels[0].shape[1] + (len(panels) - 1) * panels[0].shape[1] // 2
+    position = gl.to_tensor(0)
     instruction("griddepcontrol.wait; griddepcontrol.launch_dependents; // $0")
     for column in range(columns):
-        for depth in range(0, width, _CHUNK):
-            slot = step % free.shape[0]
+        early, steps = _span(column, width)
+        for step in range(steps):
+            slot, depth = position % free.shape[0], step * _CHUNK - early
             arrival = filled.index(slot)
-            mbarrier.wait(free.index(slot), (step // free.shape[0] + 1) % 2)
-            mbarrier.expect(arrival, source.block_type.nbytes + inner.block_type.nbytes)
+            mbarrier.wait(free.index(slot), (position // free.shape[0] + 1) % 2)
+            mbarrier.expect(arrival, 2 * height * _CHUNK)
             buffer = reinterpret(sources, sources.dtype, [free.shape[0], _M, _CHUNK], sources.layout).index(slot)
             tma_load(source, [token, column * width + depth], arrival, buffer)
-            tma_load(inner, [(column * rows + row) * rank, depth], arrival, panels.index(slot))
-            step += 1
+            for part in gl.static_range(len(panels)):
+                corner = [(column * rows + row) * rank + part * panels[0].shape[1], depth]
+                tma_load(inners[part], corner, arrival, panels[part].index(slot))
+            position += 1
 
 
 @gluon.jit
@@ -71,23 +83,39 @@ def _load_outer(outer: tma.tensor_descriptor, ring: gl.tuple, walk: gl.tuple) ->
 
 
 @gluon.jit
-def _first_product(ring: gl.tuple, start: gl.tensor, steps: gl.tensor, PART: gl.constexpr) -> gl.tensor:
+def _zeros(N: gl.constexpr) -> gl.tensor:
+    return gl.zeros([_HALF, N], gl.float32, _layout(N))
+
+
+@gluon.jit
+def _first_product(
+    ring: gl.tuple, start: gl.tensor, steps: gl.tensor, PIECE: gl.constexpr, PART: gl.constexpr
+) -> gl.tuple:
+    """The intermediate of one tile, in pieces."""
     sources, panels, free, filled = ring
-    R: gl.constexpr = panels.shape[1]
-    total, slot = hopper.warpgroup_mma_init(gl.zeros([_HALF, R], gl.float32, _layout(R))), start
-    # If ptxas saw a way past this loop, it would wait after every multiplication at some ranks.
-    for step in range(gl.maximum(steps, 1)):
+    R: gl.constexpr = panels[0].shape[1]
+    total, rest, slot = hopper.warpgroup_mma_init(_zeros(R)), hopper.warpgroup_mma_init(_zeros(max(16, R // 2))), start
+    for step in range(steps):
         earlier, slot = slot, (start + step) % free.shape[0]
         mbarrier.wait(filled.index(slot), (start + step) // free.shape[0] % 2)
-        left, right = sources.index(2 * slot + PART), panels.index(slot).permute((1, 0))
-        total = hopper.warpgroup_mma(left, right, total, is_async=True)
-        total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(total,)))
+        left = sources.index(2 * slot + PART)
+        total = hopper.warpgroup_mma(left, panels[0].index(slot).permute((1, 0)), total, is_async=True)
+        if len(panels) == 2:
+            rest = hopper.warpgroup_mma(left, panels[1].index(slot).permute((1, 0)), rest, is_async=True)
+            pair = hopper.warpgroup_mma_wait(2, deps=(total, rest))
+            total, rest = hopper.warpgroup_mma_init(pair[0]), hopper.warpgroup_mma_init(pair[1])
+        else:
+            total = hopper.warpgroup_mma_init(hopper.warpgroup_mma_wait(1, deps=(total,)))
         barrier()
         mbarrier.arrive(free.index(earlier), pred=step > 0)
-    result = hopper.warpgroup_mma_wait(0, deps=(total,))
+    if len(panels) == 2:
+        result, last = hopper.warpgroup_mma_wait(0, deps=(total, rest))
+        pieces = column_runs(result.to(sources.dtype), PIECE) + column_runs(last.to(sources.dtype), PIECE)
+    else:
+        pieces = column_runs(hopper.warpgroup_mma_wait(0, deps=(total,)).to(sources.dtype), PIECE)
     barrier()
     mbarrier.arrive(free.index(slot))
-    return result
+    return pieces
 
 
 @gluon.jit
@@ -97,10 +125,11 @@ def _multiplier(ends: gl.tuple, inner_ring: gl.tuple, outer_ring: gl.tuple, walk
     token, row, first, rows, columns, height, width, _ = walk
     N: gl.constexpr = pieces.shape[2]
     count: gl.constexpr = pieces.shape[0] // free.shape[0]
-    total, steps = gl.zeros([_HALF, N], gl.float32, _layout(N)), gl.cdiv(width, _CHUNK)
+    total, position = _zeros(N), gl.to_tensor(0)
     for column in range(columns):
-        middle, slot = _first_product(inner_ring, column * steps, steps, PART), column % free.shape[0]
-        parts, running = column_runs(middle.to(pieces.dtype), pieces.shape[1]), hopper.warpgroup_mma_init(total)
+        steps, slot = _span(column, width)[1], column % free.shape[0]
+        parts = _first_product(inner_ring, position, steps, pieces.shape[1], PART)
+        position, running = position + steps, hopper.warpgroup_mma_init(total)
         mbarrier.wait(filled.index(slot), column // free.shape[0] % 2)
         for piece in gl.static_range(count):
             left = gl.convert_layout(parts[piece], gl.DotOperandLayout(0, _layout(N), 2))
@@ -127,10 +156,16 @@ def _multiplier(ends: gl.tuple, inner_ring: gl.tuple, outer_ring: gl.tuple, walk
         gl.store(places, values, mask=(own < tokens) & (outputs < height))
 
 
+@gluon.jit
+def _slots(matrix: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(matrix.dtype, [COUNT, matrix.block_shape[0], matrix.block_shape[1]], matrix.layout)
+
+
 @gluon.jit(do_not_specialize=["tokens", "rows", "columns", "height", "width", "rank"])
 def monarch_layer(
     source: tma.tensor_descriptor,
     inner: tma.tensor_descriptor,
+    inner_rest: tma.tensor_descriptor,
     outer: tma.tensor_descriptor,
     bias: gl.tensor,
     target: gl.tensor,
@@ -149,8 +184,10 @@ def monarch_layer(
     token, row, first = gl.program_id(1) * _M, gl.program_id(0) // blocks, gl.program_id(0) % blocks * N
     walk = (token, row, first, rows, columns, height, width, rank)
     sources = gl.allocate_shared_memory(source.dtype, [2 * SLOTS, _HALF, _CHUNK], source.layout)
-    panels = gl.allocate_shared_memory(source.dtype, [SLOTS, inner.block_shape[0], _CHUNK], inner.layout)
-    pieces = gl.allocate_shared_memory(source.dtype, [OUTER_SLOTS * PIECES, outer.block_shape[0], N], outer.layout)
+    inners, panels = (inner,), (_slots(inner, SLOTS),)
+    if inner_rest is not None:
+        inners, panels = (inner, inner_rest), (panels[0], _slots(inner_rest, SLOTS))  # type: ignore[assignment]
+    pieces = _slots(outer, OUTER_SLOTS * PIECES)
     inner_ring = (sources, panels, new_barriers(SLOTS, 2), new_barriers(SLOTS, 1))
     outer_ring = (pieces, new_barriers(OUTER_SLOTS, 2), new_barriers(OUTER_SLOTS, 1))
     hopper.fence_async_shared()
@@ -158,7 +195,7 @@ def monarch_layer(
         [
             (_multiplier, ((bias, target, tokens), inner_ring, outer_ring, walk, 0)),
             (_multiplier, ((bias, target, tokens), inner_ring, outer_ring, walk, 1)),
-            (_load_inner, (source, inner, inner_ring, walk)),
+            (_load_inner, (source, inners, inner_ring, walk)),
             (_load_outer, (outer, outer_ring, walk)),
         ],
         [4, 1, 1],
@@ -180,11 +217,13 @@ class MonarchLayer:
     ) -> None:
         config, (rows, columns), tile = self._config, self._layout.grid, self._layout.tiles[0]
         tokens, components = x.numel() // (columns * tile.width), rows * columns * tile.stored_rank
+        first, rest = config.parts
         self.launcher(
             (rows * -(-tile.height // config.block_n), -(-tokens // HOPPER_BLOCK_M)),
             x.get_device(),
             descriptor(x, tokens, columns * tile.width, HOPPER_BLOCK_M),
-            descriptor(inner, components, tile.width, config.padded_rank),
+            descriptor(inner, components, tile.width, first),
+            descriptor(inner, components, tile.width, rest) if rest else None,
             descriptor(outer, components, tile.height, config.piece, config.block_n),
             *(bias, y, tokens, rows, columns, tile.height, tile.width, tile.stored_rank),
         )

@@ -55,7 +55,7 @@ class QuantizedPlan(Plan):
         # Imported here, because Triton is slow to import and exists on Linux alone.
         from blrinfer.kernels.portable import PortableStage
         from blrinfer.kernels.quantized.kernel import Rounder
-        from blrinfer.kernels.quantized.step import StepStage
+        from blrinfer.kernels.step import StepStage
 
         name = f"{'triton' if hopper else 'triton-portable'} on {self.storage.name}"
         if isinstance(config, StepConfig):

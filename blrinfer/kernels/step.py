@@ -1,7 +1,7 @@
 """A stage for a decode step, without tensor cores, in Triton's Gluon dialect.
 
-Unpacking costs more than the multiplication, and takes all of a card's warps. A thread reads 16 bytes of each of a few
-columns, and spends three instructions on a value: one to cut it out as a float, one to centre it and one to multiply.
+A thread reads 16 bytes of each of a few columns. That gives work to all of a card's warps, which a narrow stage needs,
+and so do codes: each takes one instruction to cut it out as a float, one to centre it and one to multiply.
 """
 
 import triton
@@ -10,8 +10,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from blrinfer.formats.quantized import Codes, Storage
-from blrinfer.kernels.launch import Launcher
+from blrinfer.kernels.launch import Launcher, Variant
 from blrinfer.kernels.plan import Product
+from blrinfer.kernels.prefetch import prefetch_run
 from blrinfer.kernels.quantized.codes import prefetch_codes
 from blrinfer.kernels.tables import Placed
 from blrinfer.kernels.tuning import StepConfig
@@ -22,7 +23,11 @@ _FIELDS = gl.constexpr(len(Product._fields))
 @gluon.jit
 def _levels(words: gl.tensor, place: gl.tensor, STORAGE: gl.constexpr) -> gl.tensor:
     """The level at each place of each word, in float32."""
-    if STORAGE == "fp8":
+    if STORAGE == "bfloat16":
+        found = (words >> 16 * place << 16).to(gl.float32, bitcast=True)
+    elif STORAGE == "float16":
+        found = (words >> 16 * place).to(gl.int16).to(gl.float16, bitcast=True).to(gl.float32)
+    elif STORAGE == "fp8":
         found = (words << 24 - 8 * place >> 4 & -0x78100000).to(gl.float32, bitcast=True) * 2.0**120
     else:
         # A float with the right exponent has a level's bits, where they lie, as its ones.
@@ -73,8 +78,8 @@ def decode_stage(
     THREADS: gl.constexpr,
     OVERLAP: gl.constexpr,
 ) -> None:
-    """Every size is a multiple of 64. THREADS share a column's depth."""
-    PER: gl.constexpr = 8 if STORAGE == "int4" else 4  # levels in a word
+    """Every size is a multiple of 64. THREADS share a column's depth. Without scales, the codes are 16-bit floats."""
+    PER: gl.constexpr = 2 if scales is None else 8 if STORAGE == "int4" else 4  # levels in a word
     LANES: gl.constexpr = min(THREADS, 32)
     warps: gl.constexpr = [gl.num_warps() * LANES // THREADS, THREADS // LANES, 1, 1]
     # Columns, threads, words and levels.
@@ -94,7 +99,11 @@ def decode_stage(
         carry, carry_from = gl.load(product + 5), gl.load(product + 6)
     if OVERLAP:
         # This kernel may start while the one before it still runs. Its weights do not depend on that one.
-        prefetch_codes(codes, scales, offset, gl.minimum(width - first, BLOCK_N) * depth, STORAGE, GROUP)
+        values = gl.minimum(width - first, BLOCK_N) * depth
+        if scales is None:
+            prefetch_run(codes + offset, 2 * values)
+        else:
+            prefetch_codes(codes, scales, offset, values, STORAGE, GROUP)
         gl.inline_asm_elementwise(
             "griddepcontrol.launch_dependents; griddepcontrol.wait; // $0", "=r", [], gl.int32, False, 1
         )
@@ -111,10 +120,11 @@ def decode_stage(
     for done in range(0, units, THREADS):
         unit = gl.minimum(done + thread, units - 1)
         words = gl.load(codes.to(gl.pointer_type(gl.int32)) + (runs + unit)[:, :, None] * 4 + word)
-        scale = gl.load(scales + (0 if GROUP is None else (runs + unit).to(gl.uint64) // (GROUP // UNIT)))
+        if scales is not None:
+            scale = gl.load(scales + (0 if GROUP is None else (runs + unit).to(gl.uint64) // (GROUP // UNIT)))
         inputs = gl.load(source + start // 64 * 64 + (unit[:, :, None] * 4 + word)[:, :, :, None] * PER + place)
         sums = gl.sum(gl.sum(_levels(words[:, :, :, None], place, STORAGE) * inputs.to(gl.float32), 3), 2)
-        total += sums * gl.where(done + thread < units, scale.to(gl.float32), 0.0)
+        total += sums * gl.where(done + thread < units, 1.0 if scales is None else scale.to(gl.float32), 0.0)
 
     result = gl.sum(total, 1)
     if CARRY:
@@ -128,11 +138,13 @@ def decode_stage(
 class StepStage:
     """One stage, bound to one configuration of the kernel."""
 
-    def __init__(self, placed: Placed, config: StepConfig, overlap: bool, variant: object, storage: Storage) -> None:
+    def __init__(
+        self, placed: Placed, config: StepConfig, overlap: bool, variant: Variant, storage: Storage | None = None
+    ) -> None:
         stage = placed.stage
         constants = {
-            "STORAGE": storage.name,
-            "GROUP": storage.group,
+            "STORAGE": storage.name if storage else str(variant.dtype).removeprefix("torch."),
+            "GROUP": storage and storage.group,
             "CARRY": any(product.carry for product in stage.fused),
             "SCATTER": stage.scatter is not None,
             "SLOTS": max(32, triton.next_power_of_2(len(stage.fused))),
@@ -144,6 +156,9 @@ class StepStage:
         self._blocks = sum(-(-product.width // config.block_n) for product in stage.fused)
         self._sizes = (stage.source_width, stage.target_width, placed.fused_at, len(stage.fused), placed.scatter_at)
 
-    def __call__(self, source: Tensor, factor: Codes, bias: Tensor | None, target: Tensor, table: Tensor) -> None:
+    def __call__(
+        self, source: Tensor, factor: Tensor | Codes, bias: Tensor | None, target: Tensor, table: Tensor
+    ) -> None:
         grid = (self._blocks, target.numel() // self._sizes[1])
-        self.launcher(grid, source.get_device(), source, *factor, bias, target, table, *self._sizes)
+        stored = factor if type(factor) is Codes else (factor, None)
+        self.launcher(grid, source.get_device(), source, *stored, bias, target, table, *self._sizes)
