@@ -34,7 +34,14 @@ def plot(rows: list[dict[str, Any]], path: Path) -> None:
             if own and method == "dense":
                 lines[method] = axes.axhline(own[0][1], color="black", linestyle=":")
             elif own:
-                (lines[method],) = axes.plot(*zip(*own, strict=True), "o-", color=f"C{colour}", markersize=4)
+                (lines[method],) = axes.plot(*zip(*own, strict=True), "o-" if len(own) > 1 else "x", color=f"C{colour}")
         _label(axes, title=model.split("/")[1], xlabel="keep")
+        # A ruined model would squeeze all the others together, so its figure stands at the top edge.
+        found = [row for row in rows if row["model"] == model]
+        least = min(row["perplexity"] for row in found)
+        axes.set(yscale="linear", ylim=(0.95 * least, top := 2.6 * least), xlim=(0.46, 0.84))
+        for row in (row for row in found if row["perplexity"] > top):
+            style = {"color": f"C{methods.index(row['method'])}", "ha": "center", "va": "top"}
+            axes.text(row["keep"], 0.99 * top, f"↑ {row['perplexity']:.0f}", **style)
     figure.legend(lines.values(), lines.keys(), loc="outside lower center", ncols=4)
     figure.savefig(path, dpi=100)

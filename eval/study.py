@@ -27,7 +27,6 @@ from blrinfer.formats.grid import Grid
 from blrinfer.models.summary import inspect
 
 SMALL, GPT2, LARGER = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M"
-KEEPS = (0.8, 0.5)
 METHODS = {
     "default": Settings(),
     "default, self-sampled": Settings(),
@@ -39,6 +38,7 @@ METHODS = {
         structure="lowrank", method=Method(two_sided=False, global_price=False, correct_drift=False, refine_epochs=0)
     ),
 }
+KEEPS = dict.fromkeys(METHODS, (0.8, 0.5)) | {"default, self-sampled": (0.8,), "Monarch": (0.5,), "BLAST": (0.5,)}
 RECOVERED = ", then recover"  # after the name of a method
 
 
@@ -54,7 +54,7 @@ class Run(NamedTuple):
 
 RUNS = [
     *(Run(LARGER, "default", keep) for keep in (0.5, 0.8)),
-    *(Run(model, method, keep) for keep in KEEPS for method in METHODS for model in (SMALL, GPT2)),
+    *(Run(model, method, keep) for method in METHODS for keep in KEEPS[method] for model in (SMALL, GPT2)),
     *(Run(model, "dense", 1.0) for model in (SMALL, GPT2, LARGER)),
     *(Run(SMALL, method + RECOVERED, keep) for method, keep in (("default", 0.5), ("default", 0.8), ("BLAST", 0.5))),
 ]
@@ -92,7 +92,7 @@ def main() -> None:
     parser.add_argument("--test", required=True, help="the text to measure on")
     parser.add_argument("--only", default="", help="a pattern for the names of the runs, such as gpt2-default-0.5")
     parser.add_argument(
-        "--workers", type=int, default=1, help="runs that share the GPU, at up to 14 GB each; set OMP_NUM_THREADS too"
+        "--workers", type=int, default=1, help="runs that share the GPU, at up to 19 GB each; set OMP_NUM_THREADS too"
     )
     parser.add_argument("--checkpoints", type=Path, help="a folder to keep the checkpoints in")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "study.json")

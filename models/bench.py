@@ -93,7 +93,7 @@ def measure(pipes: list[Connection], name: str) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--variants", default="strips:4,4x4,default-0.5,default-0.8", help="grids, or files in maps/")
+    parser.add_argument("--variants", default="default-0.5,default-0.8", help="grids at keep 0.5, or files in maps/")
     parser.add_argument("--shape", type=Path, default=LLAMA_3_8B)
     parser.add_argument("--tokens", type=int, default=4096)
     parser.add_argument("--eager-only", action="store_true")

@@ -107,6 +107,7 @@ def main() -> None:
     args = parser.parse_args()
     device, rows = pick_device(args.device), []
     for name in (name for name in MODELS if re.search(args.models, name)):
+        torch.cuda.empty_cache()  # a graph cannot use what the allocator has kept of the model before
         rows += (found := measure(name, device))
         for row in found:
             gain, size = found[0]["milliseconds"] / row["milliseconds"], row["bytes"] / found[0]["bytes"]

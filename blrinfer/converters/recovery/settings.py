@@ -16,7 +16,7 @@ class Recovery:
     batch_size: int | None = None  # windows a step, for each process
     # Adam's peak step, in units of the RMS error that explains the divergence. All layers move at once, so a deep
     # model overshoots at a step that suits one block.
-    rate: float = 0.01
+    rate: float = 0.005
     gradient_checkpointing: bool = False
     seed: int = 0
 
