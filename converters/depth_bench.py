@@ -18,9 +18,9 @@ from typing import Any
 
 import torch
 import transformers
-from tokenizers import Tokenizer, models
 
 from blrinfer.cli import main as command
+from blrinfer.eval.synthetic import one_word_tokenizer
 
 
 def write_model(args: argparse.Namespace, blocks: int, folder: Path) -> None:
@@ -29,8 +29,7 @@ def write_model(args: argparse.Namespace, blocks: int, folder: Path) -> None:
     config.tie_word_embeddings = args.tied
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    words = Tokenizer(models.WordLevel({"<unk>": 0, "<s>": 1, "</s>": 2, "word": 3}, "<unk>"))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, bos_token="<s>").save_pretrained(folder)
+    one_word_tokenizer().save_pretrained(folder)
 
 
 def measure(folder: Path, flags: list[str]) -> dict[str, Any]:

@@ -27,7 +27,7 @@ def layer_shapes(model: Any) -> dict[str, tuple[int, ...]]:
     return {name: tuple(weight_of(layer).shape) for name, layer in dense_layers(find_blocks(model)[1]).items()}
 
 
-def _layouts(model: Any, variant: str) -> dict[str, TLRLayout | list[int]]:
+def layouts_of(model: Any, variant: str) -> dict[str, TLRLayout | list[int]]:
     """For each layer that changes, its layout. A dense layer of a narrowed MLP has only its shape."""
     if variant == "dense":
         return {}
@@ -41,7 +41,7 @@ def _layouts(model: Any, variant: str) -> dict[str, TLRLayout | list[int]]:
 def build(shape: Path, variant: str, device: torch.device) -> Any:
     """`variant` is dense, a grid for every layer at keep 0.5, or the name of a file in maps/."""
     model = skeleton(shape)
-    blocks, layouts = find_blocks(model)[1], _layouts(model, variant)
+    blocks, layouts = find_blocks(model)[1], layouts_of(model, variant)
     for name, layout in layouts.items():
         resize(blocks.get_submodule(name), *((1, 1) if isinstance(layout, TLRLayout) else layout))
     model.to_empty(device=device).init_weights()

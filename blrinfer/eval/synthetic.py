@@ -2,6 +2,7 @@
 
 import math
 import random
+from typing import Any
 
 import torch
 
@@ -61,6 +62,16 @@ def random_codes(layout: TLRLayout, storage: Storage, dtype: torch.dtype, device
         scales.append((sizes * (1 - 2 * torch.randint_like(sizes, 2))).to(dtype))
         codes.append(storage.encode(storage.nearest(groups / scales[-1][:, None]).flatten()))
     return QuantizedTLR(layout, codes[0], codes[1], scales[0], scales[1], storage)
+
+
+def one_word_tokenizer() -> Any:
+    """For a model with random weights."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({"<unk>": 0, "<s>": 1, "</s>": 2, "word": 3}, "<unk>"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(tokenizer_object=words, bos_token="<s>")
 
 
 def monarch_layout(height: int, width: int, blocks: int, rank: int, interleaved: bool) -> TLRLayout:

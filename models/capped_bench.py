@@ -1,0 +1,122 @@
+"""Load, prefill, generate and evaluate a checkpoint of Llama-3-8B's shape under a cap on GPU memory.
+
+python models/capped_bench.py --map default-0.5 --cap 8GiB
+python models/capped_bench.py --map default-0.8 --cap 8GiB --max-size 6GB
+
+The codes are random, in int8. With --max-size the largest layers are in int4, until the files fit.
+"""
+
+import argparse
+import json
+import math
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from shapes import LLAMA_3_8B, layer_shapes, layouts_of, skeleton
+from torch import Tensor
+
+from blrinfer.eval.protocol import measure
+from blrinfer.eval.results import machine
+from blrinfer.eval.speed import prefill, random_tokens
+from blrinfer.eval.synthetic import one_word_tokenizer
+from blrinfer.formats.layout import TLRLayout
+from blrinfer.formats.quantized import bytes_a_value
+from blrinfer.models.checkpoint import load_to_run
+from blrinfer.models.devices import pick_device
+from blrinfer.models.embeddings import swap_embeddings
+from blrinfer.models.generation import generate
+from blrinfer.models.plugin import BlrinferConfig
+from blrinfer.models.records import FORMAT_VERSION, swap_in
+from blrinfer.models.streaming import Streamed, named_tensors
+from blrinfer.models.writing import save_streamed
+from blrinfer.sizes import parse_size
+
+GENERATED = 32
+HEADERS = 2**22  # bytes, with the norms, the config and the tokenizer
+
+
+def records_of(model: Any, variant: str, most_bytes: float) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Of the layers, and of the MLPs. A layer that the map leaves dense is one dense tile."""
+    layouts = {}
+    for name, found in (layer_shapes(model) | layouts_of(model, variant)).items():
+        dense = not isinstance(found, TLRLayout)
+        layouts[name] = TLRLayout(*zip(found), *[((found[1],),)] * 2, alignment=64) if dense else found
+    wide, narrow = bytes_a_value("int8", 2), bytes_a_value("int4", 2)
+    size = HEADERS + 2 * model.get_input_embeddings().weight.numel() + wide * sum(x.values for x in layouts.values())
+    layers, mlps = {}, {}
+    for name, layout in sorted(layouts.items(), key=lambda pair: -pair[1].values):
+        storage = "int4" if size > most_bytes else "int8"
+        size -= layout.values * (wide - narrow) * (storage == "int4")
+        layers[f"layers.{name}"] = {"kind": "tlr", "storage": storage, **layout.to_record()}
+        if name.endswith("down_proj"):
+            producers = [f"layers.{name}".replace("down", other) for other in ("gate", "up")]
+            mlps[f"layers.{name}"] = {"producers": producers, "neurons": layout.shape[1]}
+    return layers, mlps
+
+
+def random_like(name: str, tensor: Tensor) -> Tensor:
+    if tensor.dtype == torch.int32:
+        return torch.arange(len(tensor), dtype=torch.int32)
+    if tensor.is_floating_point():
+        return torch.full(tensor.shape, 2e-4 if name.endswith("scales") else 1.0, dtype=tensor.dtype)
+    return torch.empty(tensor.shape, dtype=tensor.dtype).random_(torch.iinfo(tensor.dtype).min, None)
+
+
+def write_checkpoint(args: argparse.Namespace, folder: Path) -> None:
+    model = skeleton(args.shape)
+    layers, mlps = records_of(model, args.map, parse_size(args.max_size, "--max-size") or math.inf)
+    swap_in(model, layers, mlps)
+    swap_embeddings(model)
+    model.config.quantization_config = BlrinferConfig(
+        format_version=FORMAT_VERSION, layers=layers, reordered=mlps, report={}, embeddings="int8"
+    )
+    tensors = named_tensors(model)
+    save_streamed(
+        Streamed(model, lambda name: random_like(name, tensors[name])), one_word_tokenizer(), "", folder, False
+    )
+
+
+def step(name: str, device: torch.device, call: Callable[[], Any]) -> Any:
+    """Print its time, with any compiling, and the allocator's peak."""
+    start, on_gpu = time.monotonic(), device.type == "cuda"
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    result = call()
+    if on_gpu:
+        torch.cuda.synchronize()
+    peak = torch.cuda.max_memory_reserved() if on_gpu else None
+    print(json.dumps({"step": name, "seconds": round(time.monotonic() - start, 1), "peak_bytes": peak}), flush=True)
+    return result
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--map", default="default-0.5", help="a file in maps/, or a grid at keep 0.5")
+    parser.add_argument("--cap", default="8GiB")
+    parser.add_argument("--max-size")
+    parser.add_argument("--shape", type=Path, default=LLAMA_3_8B)
+    parser.add_argument("--tokens", type=int, default=4096)
+    args, device = parser.parse_args(), pick_device(None)
+    if device.type == "cuda":
+        torch.cuda.set_per_process_memory_fraction(parse_size(args.cap, "--cap") / torch.cuda.mem_get_info()[1])
+    with tempfile.TemporaryDirectory() as scratch:
+        write_checkpoint(args, folder := Path(scratch) / "model")
+        print(json.dumps(machine() | {"bytes": sum(file.stat().st_size for file in folder.iterdir())}), flush=True)
+        model = step("load", device, partial(load_to_run, folder, device))
+        if not step("prefill", device, prefill(model, args.tokens)).isfinite().all():
+            raise RuntimeError("the logits are not finite")
+        prompt = random_tokens(model, args.tokens)
+        step("generate", device, partial(generate, model, prompt, GENERATED, min_new_tokens=GENERATED, do_sample=False))
+        del model
+        (text := Path(scratch) / "text.txt").write_text("word " * 2 * args.tokens)
+        step("eval", device, partial(measure, str(folder), str(text)))
+
+
+if __name__ == "__main__":
+    main()
