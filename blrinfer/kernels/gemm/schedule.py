@@ -36,7 +36,7 @@ class _RightOrder:
     """The cost of any rectangle, from prefix sums of the ranks."""
 
     def __init__(self, a: Compressed, b: Operand) -> None:
-        self._a, self._tops, self._lefts = a, starts(a.heights), starts(b.widths)
+        self._a, self._lefts = a, starts(b.widths)
         self._down = np.apply_along_axis(starts, 0, a.ranks)
         self._outer = starts(a.ranks.sum(1) * a.heights)
         ranks = b.ranks if isinstance(b, Compressed) else np.zeros((len(b.heights), len(b.widths)), np.int64)
