@@ -24,6 +24,7 @@ from blrinfer.converters.spending import Spender
 from blrinfer.converters.survey import BlockSurvey, survey, survey_weights
 from blrinfer.errors import BlrinferError
 from blrinfer.eval.capped import evaluate_within
+from blrinfer.models.blockwise import require_blockwise
 from blrinfer.models.memory import held_to
 from blrinfer.models.streaming import Streamed
 from blrinfer.models.walk import dense_layers, weight_of
@@ -85,6 +86,7 @@ def _windows(
         say(f"Going on from what is finished in {scratch.folder}", progress)
     else:
         check_finite((name, model.value(name, tensor, None)) for name, tensor in model.outline.named_parameters())
+        require_blockwise(model, plan.room.device)
         windows = gather(model, tokenizer, settings, plan, team, progress)
         if 0 < len(windows.calibration) < team.size:
             raise BlrinferError(f"{team.size} processes need a window each, and the text is too short for that")

@@ -41,7 +41,7 @@ class Reordering(NamedTuple):
         for name in self.producers:
             rows = self.rows(len(statistics.gradients[name]))
             statistics.gradients[name] = submatrix(statistics.gradients[name], rows)
-        if statistics.inputs:
+        if self.consumer in statistics.inputs:
             statistics.inputs[self.consumer] = submatrix(statistics.inputs[self.consumer], self.order)
 
 

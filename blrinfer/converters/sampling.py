@@ -1,12 +1,14 @@
 """Sampling many windows of text from a model at once."""
 
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.cache_utils import DynamicLayer
 
+from blrinfer.errors import BlrinferError
 from blrinfer.eval.quality import ROWS_AT_ONCE
 from blrinfer.models.memory import room_on
 from blrinfer.models.walk import cache_keyword
@@ -19,47 +21,55 @@ HOST_CACHE_BYTES = 4 * 2**30
 class _ReservedLayer(DynamicLayer):
     """A cache layer that grows within room that it takes once. Growing by copies would be most of a step's traffic."""
 
-    def __init__(self, length: int) -> None:
+    def __init__(self, begun: Any, length: int) -> None:
         super().__init__()
-        self._length = length
+        self.lazy_initialization(begun.keys, begun.values)
+        self._rooms = [old.new_empty(*old.shape[:2], length, old.shape[3]) for old in (begun.keys, begun.values)]
+        self.update(begun.keys, begun.values)
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        start = self.get_seq_length()
-        if not self.is_initialized:
-            self.lazy_initialization(keys, values)
-            self._rooms = [new.new_empty(*new.shape[:2], self._length, new.shape[3]) for new in (keys, values)]
-        end = start + keys.shape[2]
+        end = (start := self.get_seq_length()) + keys.shape[2]
         for room, new in zip(self._rooms, (keys, values), strict=True):
             room[:, :, start:end] = new
         self.keys, self.values = (room[:, :, :end] for room in self._rooms)
         return self.keys, self.values
 
 
-def _new_cache(model: Any, length: int) -> DynamicCache:
-    cache = DynamicCache(config=model.config)
-    cache.layers = [_ReservedLayer(length) if type(layer) is DynamicLayer else layer for layer in cache.layers]
-    return cache
+def _step(model: Any, tokens: Tensor, cache: Any, length: int) -> tuple[Tensor, Any]:
+    """The next token's logits, and the cache. The model begins that itself, as it may have a kind of its own."""
+    keyword, begins = cache_keyword(model), cache is None
+    output = model(input_ids=tokens, use_cache=True, logits_to_keep=1, **{keyword: cache})
+    if (cache := output.get(keyword)) is None:
+        raise BlrinferError(f"{type(model).__name__} returns no cache, so it cannot sample text; give it a text file")
+    for number, layer in enumerate(getattr(cache, "layers", ()) if begins else ()):
+        if type(layer) is DynamicLayer and layer.get_seq_length():
+            cache.layers[number] = _ReservedLayer(layer, length)
+    return output.logits[:, -1], cache
 
 
 def _first_token(model: Any, tokenizer: Any) -> int:
-    for owner in (tokenizer, model.config.get_text_config()):
-        for name in ("bos_token_id", "eos_token_id"):
-            token = getattr(owner, name, None)
-            token = token[0] if isinstance(token, list) else token
-            if token is not None and token < model.get_input_embeddings().num_embeddings:
-                return token
+    """Never one whose embedding is zero, as padding's can be. Norms would multiply its gradient until it overflows."""
+    owners, rows = (tokenizer, model.config.get_text_config()), model.get_input_embeddings().weight
+    marks = [getattr(owner, name, None) for owner in owners for name in ("bos_token_id", "eos_token_id")]
     # Without them a text starts after a line's end. Any other token would serve, as one in a window of hundreds.
-    newline = [] if tokenizer is None else tokenizer("\n", add_special_tokens=False)["input_ids"]
-    return newline[0] if newline else 0
+    marks.append(None if tokenizer is None else tokenizer("\n", add_special_tokens=False)["input_ids"])
+    tokens = chain(*(mark[:1] if isinstance(mark, list) else [mark] for mark in marks), range(len(rows)))
+    return next((token for token in tokens if token is not None and token < len(rows) and rows[token].any()), 0)
+
+
+def _cached_values(block: Any, length: int) -> int:
+    """Of one sequence, from a block's config. A block without attention is given a state of Mamba 2's size."""
+    if not (heads := getattr(block, "num_attention_heads", None)):
+        return 512 * block.hidden_size
+    head_size = getattr(block, "head_dim", None) or block.hidden_size // heads
+    return 2 * length * head_size * (getattr(block, "num_key_value_heads", None) or heads)
 
 
 def sequence_bytes(config: Any, itemsize: int, length: int) -> int:
     """Of one sequence's cache and logits."""
     config = config.get_text_config()
-    heads = config.num_attention_heads
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    width = 2 * head_size * (getattr(config, "num_key_value_heads", None) or heads)
-    return (length * width * config.num_hidden_layers + 2 * config.vocab_size + 16 * config.hidden_size) * itemsize
+    cache = sum(_cached_values(block, length) for block in config.per_layer_config)
+    return (cache + 2 * config.vocab_size + 16 * config.hidden_size) * itemsize
 
 
 def _batch_size(model: Any, length: int) -> int:
@@ -93,14 +103,14 @@ def sample(
     draws, prompts = team.share(draws).to(model.device), team.share(prompts)
     count, given = prompts.shape
     tokens = torch.nn.functional.pad(prompts, (0, length - given)).to(model.device)
-    size, keyword = size or _batch_size(model, length), cache_keyword(model)
+    size = size or _batch_size(model, length)
     steps = [(start, position) for start in range(0, count, size) for position in range(given, length)]
     for start, position in track(steps, "Sampling text", progress):
         if position == given:
-            cache, seen = _new_cache(model, length), 0
+            cache, seen = None, 0
         rows = slice(start, start + size)
         new, seen = tokens[rows, seen:position], position
-        logits = model(input_ids=new, use_cache=True, logits_to_keep=1, **{keyword: cache}).logits[:, -1]
+        logits, cache = _step(model, new, cache, length)
         parts = map(_drawn, logits.split(ROWS_AT_ONCE), draws[rows, position].split(ROWS_AT_ONCE))
         tokens[rows, position] = torch.cat(list(parts))
     return torch.tensor(team.joined(tokens.tolist()))

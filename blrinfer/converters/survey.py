@@ -64,6 +64,12 @@ def _survey_block(runner: Runner, index: int, settings: Settings, scratch: Scrat
     block, hidden = runner.block(index), scratch.stream(f"input-{index}", runner.home)
     wiring, gradient = _wiring(runner, index, block, hidden, settings), scratch.stream(f"gradient-{index}", runner.home)
     statistics, gradient = backward_pass(runner, index, block, wiring, hidden, gradient, with_inputs=True)
+    for name, moment in statistics.gradients.items():
+        if not moment.diagonal().isfinite().all():
+            raise BlrinferError(
+                f"the dense model's gradients overflow at {runner.prefix}.{index}.{name}, "
+                "as they do if a window starts with a token whose embedding is zero; try another --seed"
+            )
     if index:
         scratch.put_stream(f"gradient-{index - 1}", gradient)
     sorts = _sorts_neurons(settings, block, wiring, runner.hidden_size)

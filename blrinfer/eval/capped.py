@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from blrinfer.eval.quality import ROWS_AT_ONCE, Scores, check_tokens, evaluate, windows_at_once
-from blrinfer.models.blockwise import Blockwise
+from blrinfer.models.blockwise import Blockwise, require_blockwise
 from blrinfer.models.footprint import Footprint, footprint
 from blrinfer.models.memory import LIBRARY_BYTES, Room
 from blrinfer.models.streaming import Streamed
@@ -48,6 +48,9 @@ def evaluate_within(
 
     for model in models:
         check_tokens(model.outline, windows)
+    # A baseline answers for a model of its own architecture, whose kernels then need not compile for the probe.
+    for model in {(type(model.outline), len(model.blocks)): model for model in models}.values():
+        require_blockwise(model, device)
     a_window = length * max(size.hidden * size.itemsize for size in sizes)
     together = 1 + int(min(_MOST_STREAM_BYTES, (room.bytes - needed) / 6) // a_window)
     runners, scores = [Blockwise(model, device, length, _BATCH_TOKENS, device) for model in models], Scores()

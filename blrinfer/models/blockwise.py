@@ -9,7 +9,9 @@ from torch import Tensor, nn
 
 from blrinfer.errors import BlrinferError
 from blrinfer.models.streaming import Streamed
-from blrinfer.models.walk import find_blocks, hollow
+from blrinfer.models.walk import context_length, find_blocks, hollow
+
+_PROBE_TOKENS = 8
 
 
 class Stop(Exception):
@@ -120,3 +122,28 @@ class Blockwise:
             whole[done : (done := done + len(part))] = part
         assert whole is not None and done == windows
         return whole
+
+
+@torch.no_grad()
+def require_blockwise(source: Streamed, device: torch.device) -> None:
+    """Refuse a model whose blocks need more than the hidden state, such as the tokens or an earlier block's keys.
+
+    Two short windows go through each block in turn, and the first must come out as it does from the whole model.
+    """
+    length = min(_PROBE_TOKENS, context_length(source.config) or _PROBE_TOKENS)
+    vocabulary = source.outline.get_input_embeddings().num_embeddings
+    tokens = torch.randint(vocabulary, (2, length), generator=torch.Generator().manual_seed(0)).to(device)
+    whole = source.on(device, resident=0)(input_ids=tokens[:1], use_cache=False).logits.float()
+    refusal = BlrinferError(
+        f"{type(source.outline).__name__} cannot run a block at a time, because its blocks take more than the hidden "
+        "state; blrinfer.compress with example_inputs runs a model whole, and so does eval without a baseline or a cap"
+    )
+    try:
+        runner = Blockwise(source, device, length, length, device)
+        apart = runner.logits(tokens[:1], runner.through_blocks(tokens)[:1])
+    except torch.OutOfMemoryError:
+        raise
+    except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise refusal from error
+    if (apart - whole).norm() > 1e-2 * whole.norm():
+        raise refusal

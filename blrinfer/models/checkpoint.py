@@ -82,11 +82,11 @@ def skeleton(config: Any) -> Any:
     """The dense model, on the meta device."""
     kind = model_class(config)
     with torch.device("meta"):
-        return (
-            kind(config)
-            if issubclass(kind, PreTrainedModel)
-            else kind.from_config(config, trust_remote_code=_trusted.get())
-        )
+        if issubclass(kind, PreTrainedModel):
+            model = kind(config)
+        else:
+            model = kind.from_config(config, trust_remote_code=_trusted.get())
+    return model.to("meta")  # some of torch's constructors ignore the default device
 
 
 def stored_skeleton(source: Source) -> Any:

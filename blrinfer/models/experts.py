@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 # An expert's layer, the stack that it comes from, and its share of that stack's rows. These names must match none of
 # the patterns by which transformers renames or merges tensors as it loads them.
-_LAYERS = {"into_gate": ("gate_up_proj", 0, 2), "into_up": ("gate_up_proj", 1, 2), "out": ("down_proj", 0, 1)}
+_LAYERS = {"gating": ("gate_up_proj", 0, 2), "upward": ("gate_up_proj", 1, 2), "out": ("down_proj", 0, 1)}
 
 
 def is_stacked(module: Any) -> bool:
@@ -35,7 +35,7 @@ class SplitExperts(nn.Module):
     def groups(self) -> Iterator[list[str]]:
         """The layers that read one input."""
         for number in range(len(self.each)):
-            yield from ([f"each.{number}.{name}" for name in names] for names in (("into_gate", "into_up"), ("out",)))
+            yield from ([f"each.{number}.{name}" for name in names] for names in (("gating", "upward"), ("out",)))
 
     def part_of(self, name: str, stacks: Callable[[str], Tensor]) -> Tensor:
         """One of its parameters, from the stacked module's."""
@@ -62,9 +62,7 @@ class SplitExperts(nn.Module):
         for number in top_k_index.unique().tolist():
             (tokens, slots), expert = torch.where(top_k_index == number), self.each[number]
             x = hidden_states[tokens]
-            y = expert["out"](
-                self._original[0]._apply_gate(torch.cat([expert["into_gate"](x), expert["into_up"](x)], 1))
-            )
+            y = expert["out"](self._original[0]._apply_gate(torch.cat([expert["gating"](x), expert["upward"](x)], 1)))
             total.index_add_(0, tokens, (y * top_k_weights[tokens, slots, None]).to(total.dtype))
         return total
 

@@ -17,7 +17,8 @@ NEURON_ORDER = "neuron_order"  # the buffer, on an MLP's last layer, that holds 
 
 def is_dense(module: nn.Module) -> bool:
     """Whether the module is a plain affine map. A subclass with a forward of its own may not be one."""
-    return type(module).forward in (nn.Linear.forward, Conv1D.forward)
+    # Falcon's only adds the bias in a step of its own.
+    return type(module).forward in (nn.Linear.forward, Conv1D.forward) or type(module).__name__ == "FalconLinear"
 
 
 def dense_layers(block: nn.Module) -> dict[str, nn.Module]:
@@ -89,6 +90,9 @@ def copy_module(module: Any, device: torch.device | None, dtype: torch.dtype | N
     for parameter in module.parameters():
         data = parameter.detach().to(device, dtype if parameter.is_floating_point() else None)
         memo[id(parameter)] = nn.Parameter(data, parameter.requires_grad)
+    # A module may remember a result of its last pass, and deepcopy refuses a tensor that has a history.
+    remembered = (value for part in module.modules() for value in vars(part).values() if isinstance(value, Tensor))
+    memo |= {id(value): value.detach() for value in remembered if not value.is_leaf}
     return copy.deepcopy(module, memo).to(device)
 
 
@@ -115,8 +119,9 @@ def context_length(config: Any) -> int | None:
 
 
 def cache_keyword(model: nn.Module) -> str:
-    """The name of the model's argument for a key-value cache, which transformers has changed."""
-    return "cache" if "cache" in inspect.signature(type(model).forward).parameters else "past_key_values"
+    """The name of the model's argument for its cache, which depends on the architecture and on transformers."""
+    arguments = inspect.signature(type(model).forward).parameters
+    return next((name for name in ("cache", "cache_params") if name in arguments), "past_key_values")
 
 
 def find_blocks(model: nn.Module) -> tuple[str, nn.ModuleList]:

@@ -1,3 +1,4 @@
+import gc
 import weakref
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 import blrinfer
 from blrinfer.eval.capped import evaluate_within, least_bytes
 from blrinfer.eval.quality import evaluate
+from blrinfer.models.blockwise import require_blockwise
 from blrinfer.models.footprint import footprint
 from blrinfer.models.memory import HOST, Room
 from blrinfer.models.streaming import Streamed, opened
@@ -37,6 +39,26 @@ def test_blocks_are_let_go_as_the_next_ones_come(dense_folder, monkeypatch):
         assert all(parameter.is_meta for parameter in model.blocks.parameters())
         evaluate_within(Room(HOST, 1e9), [model, model], torch.randint(96, (3, 8)))
     assert set(counts) == {1}
+
+
+@pytest.mark.parametrize("name", tiny.CONFIGS)
+def test_the_probe_holds_the_embeddings_once_and_leaves_none_behind(name, tmp_path, monkeypatch):
+    on, alive, counts = Streamed.on, weakref.WeakSet(), []
+
+    def counted(*arguments, **keywords):
+        alive.add((found := on(*arguments, **keywords)).get_input_embeddings())
+        counts.append(len(alive))
+        return found
+
+    tiny.model(name).save_pretrained(tmp_path)
+    monkeypatch.setattr(Streamed, "on", counted)
+    with opened(tmp_path) as model:
+        gc.disable()
+        try:
+            require_blockwise(model, HOST)
+            assert set(counts) == {1} and not alive
+        finally:
+            gc.enable()
 
 
 def test_sizes():
