@@ -18,6 +18,13 @@ class Stop(Exception):
     """Raised by a hook that has seen all it needs of a forward pass."""
 
 
+def _refusal(source: Streamed, cause: str) -> BlrinferError:
+    return BlrinferError(
+        f"{type(source.outline).__name__} cannot run a block at a time, because {cause}; blrinfer.compress with "
+        "example_inputs runs a model whole, and so does eval without a baseline or a cap"
+    )
+
+
 class Blockwise:
     """The parts of a model around its blocks, and the arguments with which it calls each block.
 
@@ -71,7 +78,7 @@ class Blockwise:
             for block in blocks:
                 del block.forward
         if len(calls) != len(self.blocks) or any(call[0] is not calls[0][0] for call in calls):
-            raise BlrinferError(f"{type(self._model).__name__} does not run its blocks one straight after another")
+            raise _refusal(self.source, "it does not run its blocks one straight after another")
         self._arguments[len(tokens)] = [call[1:] for call in calls]
         return self._carried(calls[0][0]), logits
 
@@ -134,10 +141,7 @@ def require_blockwise(source: Streamed, device: torch.device) -> None:
     vocabulary = source.outline.get_input_embeddings().num_embeddings
     tokens = torch.randint(vocabulary, (2, length), generator=torch.Generator().manual_seed(0)).to(device)
     whole = source.on(device, resident=0)(input_ids=tokens[:1], use_cache=False).logits.float()
-    refusal = BlrinferError(
-        f"{type(source.outline).__name__} cannot run a block at a time, because its blocks take more than the hidden "
-        "state; blrinfer.compress with example_inputs runs a model whole, and so does eval without a baseline or a cap"
-    )
+    refusal = _refusal(source, "its blocks take more than the hidden state")
     try:
         runner = Blockwise(source, device, length, length, device)
         apart = runner.logits(tokens[:1], runner.through_blocks(tokens)[:1])
