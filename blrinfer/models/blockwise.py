@@ -140,14 +140,13 @@ def require_blockwise(source: Streamed, device: torch.device) -> None:
     length = min(_PROBE_TOKENS, context_length(source.config) or _PROBE_TOKENS)
     vocabulary = source.outline.get_input_embeddings().num_embeddings
     tokens = torch.randint(vocabulary, (2, length), generator=torch.Generator().manual_seed(0)).to(device)
-    whole = source.on(device, resident=0)(input_ids=tokens[:1], use_cache=False).logits.float()
-    refusal = _refusal(source, "its blocks take more than the hidden state")
     try:
+        whole = source.on(device, resident=0)(input_ids=tokens[:1], use_cache=False).logits.float()
         runner = Blockwise(source, device, length, length, device)
         apart = runner.logits(tokens[:1], runner.through_blocks(tokens)[:1])
     except torch.OutOfMemoryError:
         raise
     except (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        raise refusal from error
+        raise _refusal(source, f"a block fails apart from the others, with {error!r}") from error
     if (apart - whole).norm() > 1e-2 * whole.norm():
-        raise refusal
+        raise _refusal(source, "its blocks take more than the hidden state")

@@ -102,6 +102,13 @@ def test_blocks_that_need_more_than_the_hidden_state_are_refused_with_advice_tha
     assert small != whole and small == pytest.approx(whole, rel=0.1)
 
 
+def test_a_model_that_rebuilds_its_blocks_as_it_runs_is_refused_with_the_cause(run, tmp_path):
+    stored(tmp_path, "big_bird", {**ATTENTION, "is_decoder": True})
+    code, _, err = run("compress", tmp_path / "dense", "-o", tmp_path / "small", *FLAGS)
+    assert code == 1 and "cannot run a block at a time" in err and "multiple of block size" in err
+    assert not (tmp_path / "small").exists()
+
+
 def test_a_module_that_remembers_its_last_result():
     class Remembering(torch.nn.Linear):
         def __init__(self):
