@@ -88,13 +88,15 @@ def portable_config(stage: Stage, tokens: int, processors: int) -> PortableConfi
             # Monarch's first stage has many columns, and too little depth to share among warps.
             (PortableConfig(16, 64, 64, 4, 4), 1.8 if stage.values < 768 * stage.target_width else np.inf),
             (PortableConfig(16, 32, 256, 4, 4, 4), 1.05),
-            (PortableConfig(16, 16, 256, 4, 5, 4), 0),
+            (PortableConfig(16, 16, 256, 4, 5, 4, 4096 if _is_narrow_and_deep(stage) else 0), 0),
         ]
     elif tokens <= DECODE_TOKENS:
+        multiplied = sum(product.width for product in stage.fused if product.depth)  # pivot columns are only copied
         # An outer panel's rows run along the block's width, so a wide block reads whole cache lines.
         ladder = [
             (PortableConfig(16, 128, 64, 4, 5, 1, 256), 0.7),
-            (PortableConfig(16, 64, 128, 4, 5), 0.4),
+            (PortableConfig(16, 64, 128, 4, 5), 0.4 if multiplied >= 0.4 * 64 * processors else np.inf),
+            (PortableConfig(16, 32, 256, 4, 4, 4), 0.9),
             (PortableConfig(16, 16, 256, 4, 5, 4), 0),
         ]
     else:

@@ -65,6 +65,7 @@ def build(monkeypatch, capability, case, first, make_stage):
 def portable_configs():
     """Every configuration that the rules give for some layer, with whether its stage is the first."""
     layouts = [varied_layout(*shape, Grid(4, 4), 0.5) for shape in ((14336, 4096), (4096, 4096), (512, 512))]
+    layouts += [varied_layout(4096, 4096, Grid(), 0.8, pivoted=True), NARROW]
     return sorted(
         {
             (tuning.portable_config(stage, tokens, 84), stage.inner)
