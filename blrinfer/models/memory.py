@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -47,6 +48,15 @@ def room_on(device: torch.device, cap: int | None = None) -> Room:
     return Room(device, cap, True) if cap is not None and cap <= free else Room(device, free)
 
 
+def _set_expandable(on: bool) -> None:
+    """Otherwise a small tensor pins the whole of a large freed segment, which still counts against a cap.
+
+    A user's own settings of the allocator are left alone. torch has no public call for this.
+    """
+    if sys.platform == "linux" and not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
+        torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{on}")
+
+
 @contextmanager
 def held_to(room: Room) -> Iterator[None]:
     """Make torch's allocator enforce a cap. On a CPU it is only planned for."""
@@ -58,7 +68,9 @@ def held_to(room: Room) -> Iterator[None]:
     torch.cuda.empty_cache()
     allowed = (room.bytes + torch.cuda.memory_allocated(device)) / total
     torch.cuda.set_per_process_memory_fraction(min(earlier, allowed), device)
+    _set_expandable(True)
     try:
         yield
     finally:
+        _set_expandable(False)
         torch.cuda.set_per_process_memory_fraction(earlier, device)
