@@ -7,6 +7,7 @@ The codes are random, in int8. With --max-size the largest layers are in int4, u
 """
 
 import argparse
+import gc
 import json
 import math
 import tempfile
@@ -114,6 +115,7 @@ def main() -> None:
         prompt = random_tokens(model, args.tokens)
         step("generate", device, partial(generate, model, prompt, GENERATED, min_new_tokens=GENERATED, do_sample=False))
         del model
+        gc.collect()
         (text := Path(scratch) / "text.txt").write_text("word " * 2 * args.tokens)
         step("eval", device, partial(measure, str(folder), str(text)))
 

@@ -49,13 +49,15 @@ def generate(model: Any, prompt: Tensor, max_new_tokens: int, **options: Any) ->
     if cache is None:
         return model.generate(prompt, **options)
     options |= {cache_keyword(model): cache, "cache_implementation": None, "disable_compile": True}
-    forward = model.forward
+    own = vars(model).get("forward")
     with torch.cuda.device(model.device):
-        model.forward = replaying(forward)
+        model.forward = replaying(model.forward)
         try:
             return model.generate(prompt, **options)
         finally:
-            model.forward = forward
+            del model.forward  # its own bound method would be a cycle, and keep a deleted model on the GPU
+            if own is not None:
+                model.forward = own
 
 
 def stream(
