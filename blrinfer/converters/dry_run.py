@@ -45,7 +45,8 @@ def dry_run(source: str, settings: Settings, device: str | None, cap: int | None
     plan, size = plan_conversion(model, settings, room), footprint(model, room.device)
     require_memory(plan)
     (stored, dense), on_cpu = linear_values(model, settings), room.device.type == "cpu"
-    streams = 5 * 4 * plan.samples * plan.length * size.hidden if plan.home.type == "cpu" else 0
+    stream = 4 * plan.samples * plan.length * size.hidden if plan.home.type == "cpu" else 0
+    streams = 5 * (1 << (stream - 1).bit_length() if stream and not on_cpu else stream)  # torch pins powers of two
     # On a GPU a block's finished fits rest on the host, which is about half of the device's need.
     host = _PROCESS_BYTES + size.end_bytes + streams + plan.least_bytes // (1 if on_cpu else 2)
     return {

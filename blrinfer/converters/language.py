@@ -25,7 +25,7 @@ from blrinfer.converters.survey import BlockSurvey, survey, survey_weights
 from blrinfer.errors import BlrinferError
 from blrinfer.eval.capped import evaluate_within
 from blrinfer.models.blockwise import require_blockwise
-from blrinfer.models.memory import held_to
+from blrinfer.models.memory import held_to, release_pinned_memory
 from blrinfer.models.streaming import Streamed
 from blrinfer.models.walk import dense_layers, weight_of
 from blrinfer.progress import say, track
@@ -123,6 +123,7 @@ def convert(
         elif settings.changes_layers:
             _fit(runner, team.share(windows.calibration), settings, most_bytes, scratch, result, progress)
         del runner
+        release_pinned_memory(plan.room.device)
         more = {
             "calibration_windows": list(windows.calibration.shape),
             "calibration_sha256": hashlib.sha256(windows.calibration.numpy().tobytes()).hexdigest(),

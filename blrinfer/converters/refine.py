@@ -72,7 +72,8 @@ def refine(
         """This process's part of it."""
         if not len(own := team.places(batch)):
             return metric.new_zeros((), requires_grad=True)
-        error = runner.run(index, changed_block, streams.input[own]) - streams.dense_output[own].to(runner.device)
+        error = runner.run(index, changed_block, runner.picked(streams.input, own))
+        error = error - runner.picked(streams.dense_output, own)
         with runner.precision():
             return (error @ metric).float().square().sum() / (len(batch) * length * mean_error)
 

@@ -96,9 +96,10 @@ def _survey_block(runner: Runner, index: int, settings: Settings, scratch: Scrat
 def _forward(runner: Runner, tokens: Tensor, scratch: Scratch, progress: bool) -> None:
     hidden = runner.embed(tokens)
     for index in track(range(len(runner.blocks)), "Survey, forward", progress):
-        scratch.put_stream(f"input-{index}", hidden.to(runner.scratch_dtype))
+        rounded = (part.to(runner.scratch_dtype) for (part,) in runner.batches(hidden))
+        scratch.put_stream(f"input-{index}", runner.stream(rounded, len(hidden)))
         hidden = runner.run_all(index, runner.block(index), hidden)
-        if not all(window.isfinite().all() for window in hidden.split(runner.batch_size)):
+        if not all(part.isfinite().all() for (part,) in runner.batches(hidden)):
             raise BlrinferError(f"the dense model's block {index} gives values that are not finite")
     scratch.put_stream(f"gradient-{len(runner.blocks) - 1}", loss_gradient(runner, tokens, hidden))
     scratch.finish("forward")

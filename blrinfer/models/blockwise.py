@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from blrinfer.errors import BlrinferError
+from blrinfer.models.memory import empty_on
 from blrinfer.models.streaming import Streamed
 from blrinfer.models.walk import context_length, find_blocks, hollow
 
@@ -104,7 +105,7 @@ class Blockwise:
             self._around_blocks(torch.zeros(len(hidden), self._length, dtype=torch.long), None)
         args, kwargs = self._arguments[len(hidden)][index]
         with self.precision():
-            output = block(hidden.to(self.device), *args, **kwargs)
+            output = block(self._brought(hidden), *args, **kwargs)
         return self._carried(output[0] if self._in_tuple else output)
 
     def run_all(self, index: int, block: Callable[..., Any], hidden: Tensor) -> Tensor:
@@ -117,15 +118,25 @@ class Blockwise:
             hidden = self.run_all(index, self.source.block(index, self.device), hidden)
         return hidden
 
+    def _brought(self, part: Tensor) -> Tensor:
+        return part.to(self.device, non_blocking=self.device.type == "cuda")
+
     def batches(self, *streams: Tensor) -> Iterator[tuple[Tensor, ...]]:
         for parts in zip(*(stream.split(self.batch_size) for stream in streams), strict=True):
-            yield tuple(part.to(self.device) for part in parts)
+            yield tuple(map(self._brought, parts))
+
+    def picked(self, stream: Tensor, windows: Tensor) -> Tensor:
+        """Those windows, on the device. Gathering them on the host would take longer than a block's work on them."""
+        if stream.device.type == self.device.type:
+            return stream[windows]
+        return torch.stack([self._brought(stream[window]) for window in windows.tolist()])
 
     def stream(self, parts: Iterable[Tensor], windows: int) -> Tensor:
         """The batches as one stream. `torch.cat` would hold it twice."""
         whole, done = None, 0
         for part in parts:
-            whole = part.new_empty(windows, *part.shape[1:], device=self.home) if whole is None else whole
+            if whole is None:
+                whole = empty_on(self.home, self.device, (windows, *part.shape[1:]), part.dtype)
             whole[done : (done := done + len(part))] = part
         assert whole is not None and done == windows
         return whole

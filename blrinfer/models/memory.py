@@ -4,11 +4,13 @@ import ctypes
 import math
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from blrinfer.errors import BlrinferError
 from blrinfer.models.devices import pick_device
@@ -22,6 +24,25 @@ def trim_host_memory() -> None:
     """Hand freed pages back. glibc would keep them, in gaps that add up from block to block."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+def empty_on(home: torch.device, device: torch.device, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """For values that rest on `home` and are used on `device`.
+
+    For a GPU the host's pages are pinned. They travel faster, and torch reuses them, where new ones would each fault.
+    """
+    if home == HOST and device.type == "cuda":
+        try:
+            return torch.empty(shape, dtype=dtype, device=home, pin_memory=True)
+        except RuntimeError:
+            warnings.warn("the host cannot pin more memory, so this will take longer", stacklevel=1)
+    return torch.empty(shape, dtype=dtype, device=home)
+
+
+def release_pinned_memory(device: torch.device) -> None:
+    """torch would keep it for as long as the process lives."""
+    if device.type == "cuda":
+        torch._C._host_emptyCache()
 
 
 class Room(NamedTuple):

@@ -11,6 +11,7 @@ import blrinfer
 from blrinfer.eval.speed import decode
 from blrinfer.kernels.dispatch import BACKENDS
 from blrinfer.models import generation
+from blrinfer.models.summary import inspect
 from blrinfer.sizes import parse_size
 from tests import tiny
 from tests.kernels.cases import relative_error
@@ -39,7 +40,7 @@ def test_graph_replay_generates_as_plain_generate_does(name, backend, monkeypatc
     ours = generation.generate(model, PROMPT, 20, **options)
     with torch.no_grad():
         expected = model(ours.sequences[:, :-1]).logits[0, PROMPT.shape[1] - 1 :]
-    assert len(replays) == 18
+    assert len(replays) == 18 and "forward" not in vars(model)
     assert relative_error(torch.cat(ours.logits), expected.double()) < 5e-3
 
 
@@ -116,3 +117,7 @@ def test_the_cap_that_compress_asks_for_is_enough_and_is_kept(run, tmp_path):
     before = torch.cuda.memory_allocated()
     assert run(*command, "--max-gpu-memory", cap)[0] == 0
     assert torch.cuda.max_memory_allocated() - before <= parse_size(cap, "")
+    # Without the cap the streams stay on the device.
+    capped = inspect(tmp_path / "out")["report"]["held_out"]["kl_divergence"]
+    assert run(*command, "--overwrite")[0] == 0
+    assert inspect(tmp_path / "out")["report"]["held_out"]["kl_divergence"] == pytest.approx(capped, rel=0.05)
