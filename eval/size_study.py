@@ -52,8 +52,8 @@ BASELINES: dict[tuple[str, float], Callable[[Tensor], Tensor]] = {
     **{("plain rounding", bits + 0.5): partial(plainly_rounded, bits=bits) for bits in (3, 4, 8)},
 }
 OURS = {
-    **{("--max-size", bits): Settings(1.0) for bits in (2.5, 3.5, 4.5, 6.5)},
-    **{(f"{kind} factors", 0.8): Settings(0.8, factor_dtype=kind) for kind in ("int8", "fp8", "int4")},
+    **{("--max-size", bits): Settings(1.0) for bits in (2.5, 3.5, 4.5)},
+    **{(f"{kind} factors", 0.8): Settings(0.8, factor_dtype=kind) for kind in ("int8", "fp8")},
     ("bfloat16 factors", 0.8): Settings(0.8),
 }
 
