@@ -11,6 +11,7 @@ from torch import Tensor
 from blrinfer.converters.blocks import Runner
 from blrinfer.converters.budget import budget_for
 from blrinfer.converters.calibration import Windows, gather
+from blrinfer.converters.determinism import repeatably
 from blrinfer.converters.drift import Streams
 from blrinfer.converters.fit import Fitter
 from blrinfer.converters.fitted import Fitted
@@ -94,23 +95,9 @@ def _windows(
     return Windows(*(scratch.tensor("windows", name).clone() for name in Windows._fields))
 
 
-@torch.no_grad()
-def convert(
-    model: Streamed,
-    tokenizer: Any,
-    settings: Settings,
-    plan: Plan,
-    scratch: Scratch,
-    progress: bool,
-    team: Team = ALONE,
+def _convert(
+    model: Streamed, tokenizer: Any, settings: Settings, plan: Plan, scratch: Scratch, progress: bool, team: Team
 ) -> Streamed:
-    """The compressed model, which reads its blocks from `scratch`. Steps that are finished there are not repeated."""
-    if settings.calibration == "none":
-        warnings.warn(
-            "without calibration the tiles are plain SVDs, and a language model comes out unusable: its "
-            "perplexity runs to thousands or millions. The default calibration needs no data set either",
-            stacklevel=2,
-        )
     most_bytes, result = bytes_for_layers(model.outline, tokenizer, settings), Fitted(model, scratch)
     if embedding_savings(model.outline, settings):
         result.round_embeddings()
@@ -132,3 +119,23 @@ def convert(
     records = described(result.model.outline, model.outline, settings, result.reordered, more)
     result.model.config.quantization_config = records
     return result.model
+
+
+@torch.no_grad()
+def convert(
+    model: Streamed,
+    tokenizer: Any,
+    settings: Settings,
+    plan: Plan,
+    scratch: Scratch,
+    progress: bool,
+    team: Team = ALONE,
+) -> Streamed:
+    """The compressed model, which reads its blocks from `scratch`. Steps that are finished there are not repeated."""
+    if settings.calibration == "none":
+        warnings.warn(
+            "without calibration the tiles are plain SVDs, and a language model comes out unusable: its "
+            "perplexity runs to thousands or millions. The default calibration needs no data set either",
+            stacklevel=2,
+        )
+    return repeatably(plan.room.device, lambda: _convert(model, tokenizer, settings, plan, scratch, progress, team))

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
+from blrinfer.converters.determinism import repeatably
 from blrinfer.converters.examples import Examples
 from blrinfer.converters.modules import ModuleFitter
 from blrinfer.converters.report import described
@@ -51,9 +52,12 @@ def convert_module(
     base = base_of(result)
     if settings.changes_layers:
         calibration = [] if settings.calibration == "none" else examples.calibration
-        fitter = ModuleFitter(model, calibration, settings, device, progress)
-        layers = fitter.run(family_of(model) == "image", lambda name: weight_of(base.get_submodule(name)).dtype)
-        for name, layer in layers.items():
+
+        def fit() -> dict[str, nn.Module]:
+            fitter = ModuleFitter(model, calibration, settings, device, progress)
+            return fitter.run(family_of(model) == "image", lambda name: weight_of(base.get_submodule(name)).dtype)
+
+        for name, layer in repeatably(device, fit).items():
             replace_layer(base, name, _trainable(layer.to(weight_of(base.get_submodule(name)).device)))
     unshare(result, model)
     records = described(result, model, settings, {}, {"calibration_batches": len(examples.calibration)})

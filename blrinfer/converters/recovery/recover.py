@@ -4,6 +4,7 @@ import math
 import os
 import warnings
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 
 from blrinfer.converters.calibration import Windows
+from blrinfer.converters.determinism import repeatably
 from blrinfer.converters.recovery.corpus import gather
 from blrinfer.converters.recovery.settings import Recovery
 from blrinfer.converters.recovery.state import State
@@ -128,7 +130,8 @@ def recover(
     with held_to(room), opened(teacher_name) as teacher:
         if teacher.outline.get_input_embeddings().num_embeddings != model.get_input_embeddings().num_embeddings:
             raise BlrinferError(f"the teacher {teacher_name} has another vocabulary than {folder}")
-        windows, student, before = _trained(model, teacher, tokenizer, settings, room, state, accelerator)
+        training = partial(_trained, model, teacher, tokenizer, settings, room, state, accelerator)
+        windows, student, before = repeatably(room.device, training)
         if not accelerator.is_main_process:
             return None
         result = student.stored(model)
