@@ -205,7 +205,7 @@ def _prefers_cublas(placed: Placed, tokens: int, processors: int, hopper: bool) 
     return _is_one_gemm(placed.stage) and tokens > DECODE_TOKENS and not narrow
 
 
-def _overlap_pays(first: Placed, second: Placed, tokens: int, processors: int, cublas: bool) -> bool:
+def overlap_pays(first: Placed, second: Placed, tokens: int, processors: int, cublas: bool) -> bool:
     """Stage 1 must end raggedly, and stage 2 have items to fill the gaps. The copier takes no part in the order."""
     waves = [_items(placed, 4, tokens) / processors for placed in (first, second)]
     if cublas and (_is_one_gemm(first.stage) or _is_one_gemm(second.stage)) and (tokens <= 3072 or waves[0] < 1.5):
@@ -213,7 +213,9 @@ def _overlap_pays(first: Placed, second: Placed, tokens: int, processors: int, c
     return waves[0] > 1 and waves[1] >= 2 and not first.copy_count and tokens > HOPPER_BLOCK_M
 
 
-def _overlapped(first: Placed, second: Placed, tokens: int, processors: int) -> tuple[HopperConfig, HopperConfig]:
+def overlapped_configs(
+    first: Placed, second: Placed, tokens: int, processors: int
+) -> tuple[HopperConfig, HopperConfig]:
     row_blocks, wide = -(-tokens // HOPPER_BLOCK_M), HopperConfig(4, True)
     later = _job_times(second, wide).sum() / processors
 
@@ -229,8 +231,8 @@ def configs(
     first: Placed, second: Placed, tokens: int, processors: int, hopper: bool, cublas: bool
 ) -> tuple[Config, Config]:
     """`hopper` allows the kernels that need that card, and `cublas` plain GEMMs."""
-    if hopper and _overlap_pays(first, second, tokens, processors, cublas):
-        return _overlapped(first, second, tokens, processors)
+    if hopper and overlap_pays(first, second, tokens, processors, cublas):
+        return overlapped_configs(first, second, tokens, processors)
 
     def alone(placed: Placed) -> Config:
         if cublas and _prefers_cublas(placed, tokens, processors, hopper):

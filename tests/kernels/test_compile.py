@@ -16,6 +16,7 @@ from blrinfer.kernels.dispatch import Card, fused_route, route_for
 from blrinfer.kernels.gemm import program
 from blrinfer.kernels.launch import Launcher, Variant
 from blrinfer.kernels.plan import stages
+from blrinfer.kernels.quantized import dispatch as quantized
 from tests.kernels.cases import ALIGNED, MONARCH, NARROW, SMALL, BlastCase, Case, CodeCase, layout
 from tests.linalg.cases import random_tlr
 
@@ -134,13 +135,21 @@ def test_codes_are_unpacked_in_kernels_that_fit_a_small_card(storage, capability
         assert ("griddepcontrol" in kernel.asm["ptx"]) == (capability == 90)
 
 
-def test_fp8_prefill_is_on_fp8_tensor_cores(monkeypatch):
-    ranks = [[128, 256], [256, 128]]
-    case = CodeCase(layout([256] * 2, [256] * 2, ranks, alignment=64), "fp8", torch.bfloat16)
-    monkeypatch.setattr(dispatch, "card_of", lambda _: Card(9, 132))
+@pytest.mark.parametrize(
+    ("pivots", "width", "products"),
+    [(None, 4, [False, True, True]), (None, 1, [False, True, True]), ([[256, 0], [0, 0]], 1, [False, True] * 2)],
+)
+def test_fp8_prefill_is_on_fp8_tensor_cores(pivots, width, products, monkeypatch):
+    """A dense tile costs a second pass of rounding."""
+    ranks = [[256, 128], [128, 256]]
+    case = CodeCase(layout([256] * 2, [256] * 2, ranks, pivots, alignment=64), "fp8", torch.bfloat16)
+    for module in (dispatch, quantized):
+        monkeypatch.setattr(module, "card_of", lambda _: Card(9, 132))
     built, x = compile_only(monkeypatch, 90), case.input(3)
-    case.run_layer(x, case.plan.route_for([tuning.HopperConfig(1)] * 2, True, Variant(x.device, x.dtype, True)).run)
-    assert [bool(re.search(r"wgmma\S*e4m3", kernel.asm["ptx"])) for kernel in built] == [False, True] * 2
+    case.run_layer(x, case.plan.route_for([tuning.HopperConfig(width)] * 2, True, Variant(x.device, x.dtype, True)).run)
+    assert [bool(re.search(r"wgmma\S*e4m3", kernel.asm["ptx"])) for kernel in built] == products
+    assert max(kernel.metadata.shared for kernel in built) <= HOPPER_SHARED_BYTES
+    assert 0 < built[1].asm["sass"].count("WARPGROUP.DEPBAR") <= built[1].asm["sass"].count("QGMMA") / 2
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

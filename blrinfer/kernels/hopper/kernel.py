@@ -60,12 +60,19 @@ def _view(buffers: Shared, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Shared:
 
 
 @gluon.jit
+def _as_target(buffers: Shared, target: tma.tensor_descriptor) -> Shared:
+    """Buffers in the target's type. In 8 bits each has twice the rows, and a result fills the first half."""
+    rows: gl.constexpr = buffers.shape[1] * 16 // target.dtype.primitive_bitwidth
+    return reinterpret(buffers, target.dtype, [buffers.shape[0], rows, _CHUNK], target.layout)
+
+
+@gluon.jit
 def _result_buffer(
-    buffers: gl.tuple, slot: gl.tensor, INDEX: gl.constexpr, ROWS: gl.constexpr, PART: gl.constexpr
+    results: gl.tuple, slot: gl.tensor, INDEX: gl.constexpr, ROWS: gl.constexpr, PART: gl.constexpr
 ) -> Shared:
     """Where one chunk of a result waits to be stored. A slot has room for three, the spare takes a fourth."""
-    sources, panels, spare = buffers
-    parts: gl.constexpr = _M // ROWS
+    sources, panels, spare = results
+    parts: gl.constexpr = spare.shape[0] * spare.shape[1] // ROWS
     if INDEX == 0:
         buffer = _view(sources, ROWS, _CHUNK).index(slot * parts + PART)
     elif INDEX == 3:
@@ -97,7 +104,7 @@ def _load_steps(
     phases: gl.tensor,
     BY_WIDTH: gl.constexpr,
 ) -> gl.tensor:
-    buffers, free, filled, _, _ = ring
+    buffers, _, free, filled, _, _ = ring
     sources, panels, _ = buffers
     most: gl.constexpr = panels.shape[0] // sources.shape[0]
     chunks, depth, row, column = _field(job, 1), _field(job, 3), _field(job, 6), _field(job, 7)
@@ -133,7 +140,7 @@ def _loader(
     BY_WIDTH: gl.constexpr,
     CHUNKS: gl.constexpr,
 ) -> None:
-    buffers, free, filled, _, stored = ring
+    buffers, _, free, filled, _, stored = ring
     table, tokens, mailbox = work
     early, counter = overlap
     # `phases` has one bit for each slot, which flips when the slot is used.
@@ -174,18 +181,18 @@ def _loader(
 
 @gluon.jit
 def _write_chunks(
-    total: gl.tensor, extras: gl.tuple, buffers: gl.tuple, slot: gl.tensor, FIRST: gl.constexpr, PART: gl.constexpr
+    total: gl.tensor, extras: gl.tuple, results: gl.tuple, slot: gl.tensor, FIRST: gl.constexpr, PART: gl.constexpr
 ) -> None:
     """Halve the accumulator until it is one chunk wide, which moves no data, and write the chunks."""
     half: gl.constexpr = total.shape[1] // 2
     if total.shape[1] > _CHUNK:
         left, right = total.reshape(_HALF, 2, half).permute(0, 2, 1).split()
-        _write_chunks(left, extras, buffers, slot, FIRST, PART)
-        _write_chunks(right, extras, buffers, slot, FIRST + half // _CHUNK, PART)
+        _write_chunks(left, extras, results, slot, FIRST, PART)
+        _write_chunks(right, extras, results, slot, FIRST + half // _CHUNK, PART)
     else:
         layout: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, _CHUNK, 16])
         chunk = gl.convert_layout(total, layout, assert_trivial=True)
-        buffer = _result_buffer(buffers, slot, FIRST, _HALF, PART)
+        buffer = _result_buffer(results, slot, FIRST, _HALF, PART)
         if extras[3] is not None:
             chunk *= extras[3][:, None]
         if extras[2] is not None:
@@ -235,7 +242,7 @@ def _multiply_job(
     PART: gl.constexpr,
     WIDTH: gl.constexpr,
 ) -> gl.tensor:
-    buffers, free, filled, written, _ = ring
+    buffers, results, free, filled, written, _ = ring
     sources, panels, _ = buffers
     slots: gl.constexpr = sources.shape[0]
     most: gl.constexpr = panels.shape[0] // slots
@@ -268,9 +275,9 @@ def _multiply_job(
 
     slot = _slot(last, steps, slots)
     mbarrier.wait(filled.index(slot), phases >> slot & 1)
-    _write_chunks(result, extras, buffers, slot, 0, PART)
+    _write_chunks(result, extras, results, slot, 0, PART)
     if WIDTH == 3:
-        _write_chunks(rest, extras, buffers, slot, 2, PART)
+        _write_chunks(rest, extras, results, slot, 2, PART)
     hopper.fence_async_shared()
     barrier()
     mbarrier.arrive(written)
@@ -312,7 +319,7 @@ def _multiplier(
         for width in gl.static_range((CHUNKS + 1) // 2, CHUNKS + 1):
             if gl.maximum(chunks, (CHUNKS + 1) // 2) == width:
                 phases = _multiply_job(steps, extras, ring, last, phases, BY_WIDTH, PART, width)
-        last = _slot(last, steps, ring[1].shape[0])
+        last = _slot(last, steps, ring[2].shape[0])
         turn += 1
         at, token = receive(mailbox, turn, 4)
 
@@ -326,7 +333,7 @@ def _storer(
     INNER: gl.constexpr,
     CHUNKS: gl.constexpr,
 ) -> None:
-    buffers, free, _, written, stored = ring
+    _, results, free, _, written, stored = ring
     table, tokens, mailbox = work
     turn, slot = gl.to_tensor(0), gl.to_tensor(0)
     at, token = receive(mailbox, turn, 1)
@@ -339,7 +346,7 @@ def _storer(
         for chunk in gl.static_range(CHUNKS):
             if chunks > chunk:
                 for part in gl.static_range(len(rows)):
-                    buffer = _result_buffer(buffers, slot, chunk, _M // len(rows), part)
+                    buffer = _result_buffer(results, slot, chunk, _M // len(rows), part)
                     tma_store(target, [rows[part], _field(job, 8 + chunk)], buffer)
         tma.store_wait(0)
         mbarrier.arrive(free.index(slot), count=2)
@@ -403,7 +410,10 @@ def hopper_stage(
     CHUNKS: gl.constexpr,
     SLOTS: gl.constexpr,
 ) -> None:
-    """With `codes`, the source in fp8, the matrices are fp8 too, and each token's result is multiplied by its scale."""
+    """With `codes`, the source in fp8, the matrices are fp8 too, and each token's result is multiplied by its scale.
+
+    The target may be fp8 in a stage that carries and copies nothing.
+    """
     operand = source if codes is None else codes
     if matrix1 is None:
         matrices = (matrix0,)
@@ -414,9 +424,10 @@ def hopper_stage(
         gl.allocate_shared_memory(source.dtype, [SLOTS * CHUNKS, _CHUNK, _CHUNK], source.layout),
         gl.allocate_shared_memory(source.dtype, [1, _M, _CHUNK], source.layout),
     )
-    # Free and filled, for each slot; then written and stored, for the result.
+    # The slots, as operands and as results. Free and filled, for each; then written and stored, for the result.
     ring = (
         buffers,
+        (_as_target(buffers[0], target), _as_target(buffers[1], target), _as_target(buffers[2], target)),
         new_barriers(SLOTS, 2),
         new_barriers(SLOTS, 1),
         new_barriers(1, 2).index(0),

@@ -48,7 +48,9 @@ def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Shared:
 
 @cache
 def _template(dtype: torch.dtype, rows: int, columns: int) -> TensorDescriptor:
-    layout = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=2)
+    layout = gl.NVMMASharedLayout(
+        swizzle_byte_width=CHUNK * dtype.itemsize, element_bitwidth=8 * dtype.itemsize, rank=2
+    )
     return TensorDescriptor.from_tensor(torch.empty(rows, columns, dtype=dtype, device="cpu"), [rows, columns], layout)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from blrinfer.formats.layout import TLRLayout
@@ -20,6 +21,8 @@ CodeKernel = Callable[[Tensor, Any, Tensor | None, Tensor, Tensor], None]
 
 _MOST_IN_KERNEL = 64  # tokens. Each block of them unpacks the factors again, so more share one unpacked copy
 _LEAST_FP8 = 256  # tokens
+_FP8 = torch.float8_e4m3fn
+_ON_TENSOR_CORES = "triton-hopper on fp8 tensor cores"
 
 
 class QuantizedPlan(Plan):
@@ -32,6 +35,9 @@ class QuantizedPlan(Plan):
         for placed in (self.first,) if pivoted else (self.first, self.second):
             if storage.name == "fp8" and placed.jobs:
                 self.paired[placed] = place(placed.stage, self.table, paired=True)
+        # An identity block passes values on in 16 bits.
+        identities = any(tile.inner_pivots or tile.outer_pivots for tile in layout.tiles)
+        self.rounds_once = len(self.paired) == 2 and not identities
 
     def _unpacker(self, placed: Placed, triton: bool, variant: Variant) -> Callable[[Codes], Tensor]:
         values = placed.stage.values
@@ -69,15 +75,38 @@ class QuantizedPlan(Plan):
         rounder = Rounder(placed.stage.source_width, variant)
 
         def in_fp8(source: Tensor, factor: Codes, *rest: Any) -> None:
-            kernel(source, factor.codes.view(source.dtype), *rest, rounded=rounder(source, factor.scales))
+            kernel(source, factor.codes.view(source.dtype), *rest, rounded=Codes(*rounder(source, factor.scales)))
 
-        return "triton-hopper on fp8 tensor cores", in_fp8
+        return _ON_TENSOR_CORES, in_fp8
+
+    def _rounded_once(self, configs: list[Any], variant: Variant) -> Route:
+        """The first stage writes the intermediate in fp8, under scales that are known before it runs."""
+        from blrinfer.kernels.hopper.stage import HopperStage
+        from blrinfer.kernels.quantized.kernel import Rounder
+
+        plain, card = variant._replace(bias=False), card_of(variant.device)
+        assert card is not None
+        first = HopperStage(self.paired[self.first], configs[0], card.processors, (plain, _FP8))
+        second = HopperStage(self.paired[self.second], configs[1], card.processors, variant)
+        rounder, overlap = Rounder(self.layout.shape[1], plain, stages=2), configs[0].overlap
+
+        def run(x: Tensor, inner: Any, outer: Any, bias: Tensor | None, z: Tensor, y: Tensor, table: Tensor) -> None:
+            codes, before, after = rounder(x, inner.scales, outer.scales)
+            counter = table.new_empty(1) if overlap else None
+            first(x, inner.codes.view(x.dtype), None, z.view(_FP8), table, counter, Codes(codes, before))
+            second(z, outer.codes.view(x.dtype), bias, y, table, counter, Codes(z, after))
+
+        return Route((_ON_TENSOR_CORES, _ON_TENSOR_CORES), run)
 
     def route_for(self, configs: list[CodeConfig], hopper: bool, variant: Variant) -> Route:
         plain, interleaved = variant._replace(bias=False), self.layout.interleaved
-        first_name, first = self._kernel(self.first, configs[0], hopper, plain)
-        second_name, second = self._kernel(self.second, configs[1], hopper, plain if interleaved else variant)
-        route = Route((first_name, second_name), in_turn(first, second))
+        last = plain if interleaved else variant
+        if self.rounds_once and isinstance(configs[0], HopperConfig):
+            route = self._rounded_once(configs, last)
+        else:
+            first_name, first = self._kernel(self.first, configs[0], hopper, plain)
+            second_name, second = self._kernel(self.second, configs[1], hopper, last)
+            route = Route((first_name, second_name), in_turn(first, second))
         return then_interleaved(self.layout, route, hopper, variant) if interleaved else route
 
     def _configs(self, tokens: int, processors: int, hopper: bool) -> list[CodeConfig] | None:
@@ -86,7 +115,10 @@ class QuantizedPlan(Plan):
         if tokens <= _MOST_IN_KERNEL and min(placed.stage.granule for placed in both) >= 8:
             return [tuning.code_config(placed.stage, self.storage, tokens, processors) for placed in both]
         if hopper and tokens >= _LEAST_FP8 and self.paired and all(placed.jobs for placed in both):
-            return [tuning.best_jobs(self.paired.get(placed, placed), tokens, processors) for placed in both]
+            first, second = (self.paired.get(placed, placed) for placed in both)
+            if self.rounds_once and tuning.overlap_pays(first, second, tokens, processors, cublas=False):
+                return list(tuning.overlapped_configs(first, second, tokens, processors))
+            return [tuning.best_jobs(placed, tokens, processors) for placed in (first, second)]
         return None
 
     def choose(self, tokens: int, backend: str, variant: Variant) -> Route:

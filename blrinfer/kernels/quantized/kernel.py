@@ -59,34 +59,45 @@ class Unpacker:
 def round_to_fp8(
     source: tl.tensor,
     factor_scale: tl.tensor,
+    next_factor_scale: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
+    next_scales: tl.tensor,
     chunks: tl.int32,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One token, of 64 * `chunks` values. Its scale includes the factor's."""
-    columns = tl.arange(0, BLOCK)
-    places, inside = tl.program_id(0).to(tl.int64) * chunks * 64 + columns, columns < chunks * 64
+    """One token, of 64 * `chunks` values. A stage multiplies its sums by `scales`, and the next by `next_scales`."""
+    token, columns = tl.program_id(0), tl.arange(0, BLOCK)
+    places, inside = token.to(tl.int64) * chunks * 64 + columns, columns < chunks * 64
     gdc_wait()
     gdc_launch_dependents()
     values = tl.load(source + places, mask=inside, other=0.0).to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(values)), 1e-30) / 448
-    tl.store(codes + places, (values * (1 / scale)).to(tl.float8e4nv), mask=inside)
-    tl.store(scales + tl.program_id(0), scale * tl.load(factor_scale).to(tl.float32))
+    values *= 1 / scale
+    tl.store(codes + places, values.to(tl.float8e4nv), mask=inside)
+    scale *= tl.load(factor_scale).to(tl.float32)
+    if next_scales is None:
+        tl.store(scales + token, scale)
+    else:
+        # Over this total a sum is a weighted mean of the factor's levels, so it fits in fp8 as they do.
+        total = tl.maximum(tl.sum(tl.abs(values)), 1.0)
+        tl.store(scales + token, 1 / total)
+        tl.store(next_scales + token, scale * total * tl.load(next_factor_scale).to(tl.float32))
 
 
 class Rounder:
     """It needs Hopper."""
 
-    def __init__(self, width: int, variant: Variant) -> None:
+    def __init__(self, width: int, variant: Variant, stages: int = 1) -> None:
         block = triton.next_power_of_2(width)
         options = {"num_warps": min(16, max(4, block // 2048)), "launch_pdl": True}
-        self._launcher, self._width = Launcher(round_to_fp8, {"BLOCK": block}, options, variant), width
+        self._launcher, self._width = Launcher(round_to_fp8, {"BLOCK": block}, options, (variant, stages)), width
 
-    def __call__(self, source: Tensor, factor_scale: Tensor) -> Codes:
-        """The codes are viewed as the source's type."""
-        tokens = source.numel() // self._width
+    def __call__(self, source: Tensor, *factor_scales: Tensor) -> tuple[Tensor, ...]:
+        """The codes, viewed as the source's type, and the tokens' scales for each stage, from its factor's."""
+        tokens, unused = source.numel() // self._width, [None] * (2 - len(factor_scales))
         codes = source.new_empty(source.numel(), dtype=torch.float8_e4m3fn)
-        scales = source.new_empty(tokens, dtype=torch.float32)
-        self._launcher(tokens, source.get_device(), source, factor_scale, codes, scales, self._width // 64)
-        return Codes(codes.view(source.dtype), scales)
+        scales = [source.new_empty(tokens, dtype=torch.float32) for _ in factor_scales]
+        arguments = (source, *factor_scales, *unused, codes, *scales, *unused, self._width // 64)
+        self._launcher(tokens, source.get_device(), *arguments)
+        return codes.view(source.dtype), *scales
