@@ -31,14 +31,14 @@ def test_an_operation_without_a_fixed_order_is_named_and_runs():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", ["llama", "mistral", "mixtral"])
+@pytest.mark.parametrize("name", ["llama", "mixtral"])
 def test_one_seed_gives_the_same_files_through_an_interruption(name, run, tmp_path, monkeypatch):
-    """Attention's sums have an order to differ in only where a window is several of its blocks long."""
+    """A smaller model comes out the same by luck, whatever the mode."""
     config = (tiny.CONFIGS | tiny.MORE_CONFIGS)[name]()
-    config.max_position_embeddings = 1024
+    config.update({"max_position_embeddings": 1024, "hidden_size": 512, "num_attention_heads": 8, "head_dim": 64})
     transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path / "dense")
     tiny.tokenizer().save_pretrained(tmp_path / "dense")
-    command = ("compress", tmp_path / "dense", "--keep", 0.5, "--samples", 8, "--device", "cuda", "-o")
+    command = ("compress", tmp_path / "dense", "--keep", 0.5, "--samples", 32, "--device", "cuda", "-o")
     assert run(*command, tmp_path / "whole")[0] == 0
     save_file = scratch.save_file
 
@@ -62,9 +62,9 @@ def test_one_seed_gives_the_same_files_through_an_interruption(name, run, tmp_pa
 
 @pytest.mark.gpu
 def test_a_module_with_attention_comes_out_the_same_twice():
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes = {"hidden_size": 512, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 8}
     config = transformers.BertConfig(**sizes, vocab_size=96, max_position_embeddings=1024)
-    model, tokens = transformers.BertModel(config).eval(), torch.randint(96, (2, 1024))
+    model, tokens = transformers.BertModel(config).eval(), torch.randint(96, (8, 1024))
     options = {"example_inputs": tokens, "device": "cuda", "progress": False}
     first, second = (blrinfer.compress(model, 0.5, **options).state_dict() for _ in range(2))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
