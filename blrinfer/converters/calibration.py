@@ -16,6 +16,7 @@ from blrinfer.progress import say
 from blrinfer.team import Team
 
 _POOL = 4  # windows to choose from, for each that is needed
+_COSTLY_TEXT = 256  # tokens. Sampled texts that are shorter add over 1% to the perplexity
 
 
 class Windows(NamedTuple):
@@ -37,7 +38,8 @@ def _sampled(model: Streamed, tokenizer: Any, plan: Plan, seed: int, team: Team,
     """A window may be several short texts, one after another."""
     (resident, piece, batch), count = plan.sampling, plan.samples + plan.held_out
     pieces = -(-plan.length // piece)
-    say(f"The model does not fit beside a long cache, so it samples texts of {piece} tokens", progress and pieces > 1)
+    advice = ". That costs quality, which a --calibration text would keep" if piece < _COSTLY_TEXT else ""
+    say(f"To save memory and time, the model samples texts of {piece} tokens{advice}", progress and pieces > 1)
     prompts = bare_prompts(model.outline, tokenizer, count * pieces)
     texts = sample(model.on(plan.room.device, resident), prompts, piece, seed, progress, batch, team)
     return texts.view(count, -1)[:, : plan.length]

@@ -12,16 +12,16 @@ Result = TypeVar("Result")
 
 
 @contextmanager
-def _fixed_order() -> Iterator[None]:
-    """It must be torch's strict mode: the one that only warns leaves attention as it is."""
+def deterministic_mode(mode: str) -> Iterator[None]:
+    """One of torch's, without its costly filling of new tensors."""
     options: Any = torch.utils.deterministic
-    mode, fills = torch.get_deterministic_debug_mode(), options.fill_uninitialized_memory
-    torch.set_deterministic_debug_mode("error")
+    earlier, fills = torch.get_deterministic_debug_mode(), options.fill_uninitialized_memory
+    torch.set_deterministic_debug_mode(mode)
     options.fill_uninitialized_memory = False
     try:
         yield
     finally:
-        torch.set_deterministic_debug_mode(mode)
+        torch.set_deterministic_debug_mode(earlier)
         options.fill_uninitialized_memory = fills
 
 
@@ -30,7 +30,7 @@ def repeatably(device: torch.device, job: Callable[[], Result]) -> Result:
     if device.type != "cuda":
         return job()
     try:
-        with _fixed_order():
+        with deterministic_mode("error"):  # the mode that only warns leaves attention as it is
             return job()
     except RuntimeError as error:
         operation = re.match(r"(.+?) does not have a deterministic implementation", str(error))

@@ -1,6 +1,7 @@
 """What a conversion needs of memory and disk, and how it is arranged to fit. The model's structure is enough for it."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -31,6 +32,7 @@ _STREAMED_BYTES_A_SECOND = 5e9
 _SECONDS_A_BLOCK = 5e-4
 _MOST_SAMPLING_SECONDS = 300
 _SHORTEST_TEXT = 16
+_HARMLESS_TEXT = 512  # tokens. Rather than cut a text shorter, sampling takes more memory than the other steps
 _MARGIN = 1.1  # over the bytes of live tensors, for gaps between them and the solvers' workspaces
 
 
@@ -108,14 +110,18 @@ def plan_conversion(model: Any, settings: Settings, room: Room, processes: int =
     ends = size.end_bytes + 8 * ROWS_AT_ONCE * size.vocabulary
     head = ends + size.vocabulary * (2 * size.hidden + 3 * length * itemsize) + 8 * size.block
     least = max(LIBRARY_BYTES + max(block, head), least_bytes([size, size], length))
-    stream = -(-count // processes) * length * size.hidden
-    home = device if least + 5 * 4 * stream <= 0.9 * room.bytes else HOST
+    streams = 5 * 4 * -(-count // processes) * length * size.hidden
+    home = device if least + streams <= 0.9 * room.bytes else HOST
 
-    # A CPU maps the weights from their files, and holds no more of them than would raise its peak.
-    most = min(size.blocks, least // size.block_bytes) if on_cpu else size.blocks
-    spare = room.bytes - LIBRARY_BYTES - ends
-    spare = min(spare, HOST_CACHE_BYTES + (most + 1) * size.block_bytes) if on_cpu else spare
-    seconds, sampling = _sampling(model.config, size, -(-(count + held_out) // processes), length, spare, most)
+    sampling_in = partial(_sampling, model.config, size, -(-(count + held_out) // processes), length)
+    taken = LIBRARY_BYTES + ends
+    if on_cpu:  # which maps the weights from their files, and holds no more of them than would raise its peak
+        most = min(size.blocks, least // size.block_bytes)
+        seconds, sampling = sampling_in(min(room.bytes - taken, HOST_CACHE_BYTES + (most + 1) * size.block_bytes), most)
+    else:
+        seconds, sampling = sampling_in(least + streams * (home == device) - taken, size.blocks)
+        if seconds > _MOST_SAMPLING_SECONDS or sampling.length < min(length, _HARMLESS_TEXT):
+            seconds, sampling = sampling_in(room.bytes - taken, size.blocks)
 
     # A block's gradients make way for its fitted layers. transformers stacks a source's experts on disk.
     stored, linear = linear_values(model, settings)

@@ -6,45 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers.cache_utils import DynamicLayer
 
-from blrinfer.errors import BlrinferError
+from blrinfer.converters.stepping import stepper
 from blrinfer.eval.quality import ROWS_AT_ONCE
 from blrinfer.models.memory import room_on
-from blrinfer.models.walk import cache_keyword
 from blrinfer.progress import track
 from blrinfer.team import ALONE, Team
 
 HOST_CACHE_BYTES = 4 * 2**30
-
-
-class _ReservedLayer(DynamicLayer):
-    """A cache layer that grows within room that it takes once. Growing by copies would be most of a step's traffic."""
-
-    def __init__(self, begun: Any, length: int) -> None:
-        super().__init__()
-        self.lazy_initialization(begun.keys, begun.values)
-        self._rooms = [old.new_empty(*old.shape[:2], length, old.shape[3]) for old in (begun.keys, begun.values)]
-        self.update(begun.keys, begun.values)
-
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        end = (start := self.get_seq_length()) + keys.shape[2]
-        for room, new in zip(self._rooms, (keys, values), strict=True):
-            room[:, :, start:end] = new
-        self.keys, self.values = (room[:, :, :end] for room in self._rooms)
-        return self.keys, self.values
-
-
-def _step(model: Any, tokens: Tensor, cache: Any, length: int) -> tuple[Tensor, Any]:
-    """The next token's logits, and the cache. The model begins that itself, as it may have a kind of its own."""
-    keyword, begins = cache_keyword(model), cache is None
-    output = model(input_ids=tokens, use_cache=True, logits_to_keep=1, **{keyword: cache})
-    if (cache := output.get(keyword)) is None:
-        raise BlrinferError(f"{type(model).__name__} returns no cache, so it cannot sample text; give it a text file")
-    for number, layer in enumerate(getattr(cache, "layers", ()) if begins else ()):
-        if type(layer) is DynamicLayer and layer.get_seq_length():
-            cache.layers[number] = _ReservedLayer(layer, length)
-    return output.logits[:, -1], cache
 
 
 def _first_token(model: Any, tokenizer: Any) -> int:
@@ -103,14 +72,12 @@ def sample(
     draws, prompts = team.share(draws).to(model.device), team.share(prompts)
     count, given = prompts.shape
     tokens = torch.nn.functional.pad(prompts, (0, length - given)).to(model.device)
-    size = size or _batch_size(model, length)
+    size = min(max(1, count), size or _batch_size(model, length))
     steps = [(start, position) for start in range(0, count, size) for position in range(given, length)]
-    for start, position in track(steps, "Sampling text", progress):
-        if position == given:
-            cache, seen = None, 0
-        rows = slice(start, start + size)
-        new, seen = tokens[rows, seen:position], position
-        logits, cache = _step(model, new, cache, length)
-        parts = map(_drawn, logits.split(ROWS_AT_ONCE), draws[rows, position].split(ROWS_AT_ONCE))
-        tokens[rows, position] = torch.cat(list(parts))
+    with stepper(model, size, given, length) as step:
+        for start, position in track(steps, "Sampling text", progress):
+            rows, begins = slice(start, start + size), position == given
+            logits = step(tokens[rows, 0 if begins else position - 1 : position], begins)
+            parts = map(_drawn, logits.split(ROWS_AT_ONCE), draws[rows, position].split(ROWS_AT_ONCE))
+            tokens[rows, position] = torch.cat(list(parts))
     return torch.tensor(team.joined(tokens.tolist()))

@@ -5,7 +5,7 @@ costs about two steps, where torch.compile takes a minute, so it pays for all bu
 """
 
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from typing import Any
 
 import torch
@@ -32,6 +32,12 @@ def static_cache(model: Any, length: int) -> StaticCache | None:
     return cache if all(type(layer) is StaticLayer for layer in cache.layers) else None
 
 
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same, because cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
 def _tensors(arguments: dict[str, Any]) -> list[Tensor]:
     """In a fixed order. Attention masks can come as a dictionary."""
     found = []
@@ -51,7 +57,7 @@ def replaying(forward: Callable[..., Any]) -> Callable[..., Any]:
 
     A call runs as it is until the same shapes have come twice in a row with one token. It is then captured.
     """
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    graph = torch.cuda.CUDAGraph()
     last = captured = output = None
     inputs: list[Tensor] = []
 
@@ -61,7 +67,7 @@ def replaying(forward: Callable[..., Any]) -> Callable[..., Any]:
         shapes = [tensor.shape for tensor in _tensors(arguments)]
         if captured is None and shapes == last and arguments["input_ids"].shape[1] == 1:
             kept = _cloned(arguments)
-            with torch.cuda.graph(graph, stream=stream):
+            with torch.cuda.graph(graph, stream=_capture_stream(arguments["input_ids"].device)):
                 output = forward(**kept)
             captured, inputs = shapes, _tensors(kept)
         last = shapes

@@ -2,15 +2,44 @@ import pytest
 import torch
 
 from blrinfer.converters import sampling
+from blrinfer.converters.determinism import repeatably
+from blrinfer.converters.stepping import REPLAYED_TYPES
+from blrinfer.models.streaming import Streamed
 from tests import tiny
+from tests.models.test_graphs import Recording, record_graphs
+
+
+def check_drawn(model, prompts, tokens):
+    given = prompts.shape[1]
+    draws = torch.rand(tokens.shape, generator=torch.Generator().manual_seed(7))
+    totals = model(tokens.to(model.device)).logits.softmax(-1).cumsum(-1)[:, given - 1 : -1].cpu()
+    assert torch.equal(tokens[:, :given], prompts)
+    assert torch.equal(tokens[:, given:], (totals < draws[:, given:, None]).sum(-1))
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_tokens_are_drawn_from_the_model_whatever_the_batch(name, monkeypatch):
     model, prompts = tiny.model(name), torch.randint(96, (5, 3))
     monkeypatch.setattr(sampling, "_batch_size", lambda *_: 2)
-    tokens = sampling.sample(model, prompts, 20, seed=7, progress=False)
-    draws = torch.rand(5, 20, generator=torch.Generator().manual_seed(7))
-    totals = model(tokens).logits.softmax(-1).cumsum(-1)[:, 2:-1]
-    assert torch.equal(tokens[:, :3], prompts)
-    assert torch.equal(tokens[:, 3:], (totals < draws[:, 3:, None]).sum(-1))
+    check_drawn(model, prompts, sampling.sample(model, prompts, 20, seed=7, progress=False))
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", REPLAYED_TYPES)
+def test_one_graph_serves_every_batch(name, device, monkeypatch):
+    if device == "cpu":
+        record_graphs(monkeypatch)
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    model, prompts = tiny.model(name.removeprefix("gpt_")).to(device), torch.randint(96, (5, 1))
+    tokens = repeatably(model.device, lambda: sampling.sample(model, prompts, 16, seed=7, progress=False, size=2))
+    assert len(replays) == 3 * 15 - 1 and model.config._attn_implementation == "sdpa"
+    check_drawn(model, prompts, tokens)
+
+
+def test_blocks_that_are_read_at_each_step_are_not_captured(monkeypatch):
+    record_graphs(monkeypatch)
+    model, prompts = tiny.model(), torch.randint(96, (5, 1))
+    streamed = Streamed.of(model).on(model.device, resident=1)
+    check_drawn(model, prompts, sampling.sample(streamed, prompts, 16, seed=7, progress=False))
+    assert Recording.replays == 0

@@ -171,7 +171,18 @@ def test_plan_for_a_model_larger_than_the_gpu(monkeypatch):
     assert plan.least_bytes == planning.plan_conversion(llama_3_8b(2), Settings(), small).least_bytes < small.bytes
     assert plan.scratch_bytes < 50e9 and plan.home.type == "cpu"
     assert plan.sampling.resident < 32 and plan.sampling.length < 1024
-    assert roomy.sampling == (32, 1024, 136) and roomy.home.type == "cuda"
+    assert roomy.sampling.resident == 32 and roomy.sampling.length >= 512 and roomy.home.type == "cuda"
+
+
+def test_sampling_takes_spare_memory_only_to_keep_its_texts_long(monkeypatch):
+    monkeypatch.setattr(planning, "bfloat16_pays", lambda *_: True)
+
+    def sampling(blocks, gibibytes):
+        room = Room(torch.device("cuda"), gibibytes * 2**30)
+        return planning.plan_conversion(llama_3_8b(blocks), Settings(), room).sampling
+
+    assert sampling(12, 12) == sampling(12, 20) and sampling(32, 30) == sampling(32, 78)
+    assert sampling(32, 12).length < 512 <= sampling(32, 22).length
 
 
 def test_windows_of_short_texts_where_long_ones_would_take_hours(run, dense_folder, tmp_path, monkeypatch):

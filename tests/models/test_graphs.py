@@ -37,20 +37,23 @@ class Recording(TorchDispatchMode):
         self.just_recorded = False
 
 
-@pytest.mark.parametrize("name", tiny.CONFIGS)
-def test_replayed_steps_give_the_logits_of_a_whole_pass(name, monkeypatch):
+def record_graphs(monkeypatch):
     @contextmanager
     def capture(graph, stream):
         with graph, monkeypatch.context() as patch:
             patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
             yield
 
-    stand_ins = {"CUDAGraph": Recording, "graph": capture, "Stream": object, "device": nullcontext}
+    stand_ins = {"CUDAGraph": Recording, "graph": capture, "Stream": str, "device": nullcontext}
     for attribute, value in stand_ins.items():
         monkeypatch.setattr(torch.cuda, attribute, value)
     monkeypatch.setattr(graphs, "_on_one_gpu", lambda _: True)
     monkeypatch.setattr(Recording, "replays", 0)
 
+
+@pytest.mark.parametrize("name", tiny.CONFIGS)
+def test_replayed_steps_give_the_logits_of_a_whole_pass(name, monkeypatch):
+    record_graphs(monkeypatch)
     model, prompt = tiny.model(name), torch.tensor([[0, 8, 9, 10]])
     options = {"do_sample": False, "min_new_tokens": 12, "output_logits": True, "return_dict_in_generate": True}
     ours = generation.generate(model, prompt, 12, **options)
