@@ -96,7 +96,8 @@ def _replayed(model: Any, cache: StaticCache, size: int) -> Iterator[Step]:
 def stepper(model: Any, size: int, given: int, length: int) -> AbstractContextManager[Step]:
     """For batches of up to `size` texts, which grow from `given` tokens to `length`."""
     known = model.config.model_type in REPLAYED_TYPES and type(model).__module__.startswith("transformers.")
-    whole = not any("forward" in vars(module) for module in model.modules())  # as a block that is read at each call has
+    # A block that is read at each call has a forward of its own.
+    whole = not any("forward" in vars(module) for module in model.modules())
     suits = known and whole and given == 1 and size <= _MOST_REPLAYED and model.config._attn_implementation == "sdpa"
     if suits and (cache := static_cache(model, length)) is not None:
         return _replayed(model, cache, size)
