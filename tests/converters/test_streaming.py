@@ -171,7 +171,7 @@ def test_plan_for_a_model_larger_than_the_gpu(monkeypatch):
     assert plan.least_bytes == planning.plan_conversion(llama_3_8b(2), Settings(), small).least_bytes < small.bytes
     assert plan.scratch_bytes < 50e9 and plan.home.type == "cpu"
     assert plan.sampling.resident < 32 and plan.sampling.length < 1024
-    assert roomy.sampling.resident == 32 and roomy.sampling.length >= 512 and roomy.home.type == "cuda"
+    assert roomy.sampling == (32, 512, 67) and roomy.home.type == "cuda"
 
 
 def test_sampling_takes_spare_memory_only_to_keep_its_texts_long(monkeypatch):
