@@ -100,7 +100,7 @@ def test_a_long_text_is_read_and_downloaded_only_as_far_as_needed(tmp_path, monk
     [
         ("a.txt", "café".encode("latin-1"), "save it as UTF-8"),
         ("a.txt", b"PK\x03\x04\0\0", "binary"),
-        ("a.txt.gz", gzip.compress(b"some text")[:-9], "cannot read"),
+        ("a.txt.gz", gzip.compress(b"some text", mtime=0)[:-9], "cannot read"),
         ("a.jsonl", b'"fine"\n{"text": ', "line 2 is not JSON"),
         ("a.jsonl", b'{"text": "a"}\n{"other": "b"}', "no column 'text'"),
         ("a.json", b'[{"text": 3}]', "row 1 holds neither"),
