@@ -1,5 +1,9 @@
 """The errors that a user can mend. The command line prints them without a traceback."""
 
+import textwrap
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class BlrinferError(Exception):
     """A request that cannot be carried out. The message names the cause and, where there is one, the fix."""
@@ -11,3 +15,20 @@ class CheckpointError(BlrinferError):
 
 class CannotWrite(BlrinferError):
     """A disk is full, or refuses. What was finished before is whole."""
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """On a GPU or on the host. For the host, torch has no class of error."""
+    return type(error).__name__ in ("OutOfMemoryError", "MemoryError") or "DefaultCPUAllocator" in str(error)
+
+
+@contextmanager
+def explained(failure: str) -> Iterator[None]:
+    """For a library's work on a user's files, where a mistake in them can give an error of any class."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, BlrinferError) or is_out_of_memory(error):
+            raise
+        reason = repr(error) if isinstance(error, LookupError) else " ".join(str(error).split("\n")[:2])
+        raise BlrinferError(f"{failure}: {textwrap.shorten(reason, 240) or repr(error)}") from error

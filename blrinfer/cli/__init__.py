@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from blrinfer.cli import converting, measuring, running
-from blrinfer.errors import BlrinferError
+from blrinfer.errors import BlrinferError, is_out_of_memory
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("compress")(converting.compress)
@@ -45,6 +45,8 @@ def _explain(error: Exception) -> str | None:
         return str(error)
     if type(error).__name__ == "OutOfMemoryError":
         return "the GPU is out of memory; use a smaller --seq-len or --max-gpu-memory, or --device cpu"
+    if is_out_of_memory(error):
+        return "the host is out of memory; use a smaller --seq-len, --samples or --batch-size"
     return None
 
 

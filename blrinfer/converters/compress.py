@@ -19,7 +19,6 @@ from blrinfer.converters.source import check_dense, check_finite, check_in_memor
 from blrinfer.errors import BlrinferError
 from blrinfer.eval.examples import Example
 from blrinfer.models.checkpoint import (
-    Source,
     load_complete,
     load_image_processor,
     load_preprocessor,
@@ -29,6 +28,7 @@ from blrinfer.models.checkpoint import (
 from blrinfer.models.devices import pick_device
 from blrinfer.models.families import family_of
 from blrinfer.models.memory import HOST, LIBRARY_BYTES, Room, held_to, room_on
+from blrinfer.models.opening import Source
 from blrinfer.models.publishing import publishable
 from blrinfer.models.streaming import Streamed, opened
 from blrinfer.models.summary import tensor_bytes
@@ -124,7 +124,7 @@ def _compress(
 
 def _preprocessor(model: Any) -> Any:
     """The one stored with a model object. It may have come without, and only some calibrations need one."""
-    with suppress(BlrinferError):
+    with suppress(BlrinferError):  # saving the result warns of it
         if isinstance(model, PreTrainedModel) and model.name_or_path:
             return load_preprocessor(model.name_or_path)
     return None

@@ -1,7 +1,6 @@
 """`blrinfer export`: an ordinary dense checkpoint of the source's shapes, written a block at a time."""
 
 import copy
-from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from blrinfer.converters.neurons import Reordering
 from blrinfer.errors import BlrinferError
 from blrinfer.models.card import card_text
-from blrinfer.models.checkpoint import load_preprocessor, skeleton
+from blrinfer.models.checkpoint import preprocessor_to_save, skeleton
 from blrinfer.models.experts import experts_in
 from blrinfer.models.layer import CompressedLinear
 from blrinfer.models.memory import HOST
@@ -83,12 +82,11 @@ def densified(model: Streamed) -> Streamed:
 @torch.no_grad()
 def export(folder: Path, output: Path, overwrite: bool) -> int:
     """Gives the bytes of the dense weights."""
-    report, preprocessor = inspect(folder)["report"], None
+    report = inspect(folder)["report"]
     if module_config(folder) is not None:
         raise BlrinferError(f"export is for transformers models, and {folder} holds another module")
     check_destination(output, overwrite, source=folder)
-    with suppress(BlrinferError):  # the checkpoint has none
-        preprocessor = load_preprocessor(folder)
+    preprocessor = preprocessor_to_save(folder)
     with opened(folder) as model:
         save_streamed(dense := densified(model), preprocessor, card_text(report, dense=True), output, overwrite)
     return tensor_bytes(dense.outline)

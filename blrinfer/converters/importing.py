@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers import AutoConfig
 
-from blrinfer.errors import BlrinferError
+from blrinfer.errors import BlrinferError, explained
 from blrinfer.formats.blast import Blast
 from blrinfer.formats.layout import TLRLayout
 from blrinfer.formats.packing import Factors, pack
@@ -51,15 +51,13 @@ def _folder(source: str) -> Path:
 
 def _config(folder: Path) -> tuple[Any, dict[str, Any]]:
     """The config of the dense architecture, and BLAST's own fields."""
-    try:
+    with explained(f"cannot use {folder / 'config.json'}"):
         fields = json.loads((folder / "config.json").read_text("utf-8"))
         if "quantization_config" in fields:
             raise BlrinferError(f"{folder} is quantized, or is already a blrinfer checkpoint")
         own = {name: fields.pop(name) for name in (*_BLAST_FIELDS, "auto_map", "architectures") if name in fields}
         kind = fields.pop("model_type").removeprefix("blast_").removeprefix("monarch_")
         return AutoConfig.for_model(kind, **fields), own
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise BlrinferError(f"cannot use {folder / 'config.json'}: {str(error)[:200]}") from None
 
 
 def _tensors(folder: Path) -> dict[str, Tensor]:
@@ -133,7 +131,8 @@ def import_checkpoint(source: str, output: Path, overwrite: bool) -> dict[str, A
     check_destination(output, overwrite, source)
     folder = _folder(source)
     (config, fields), tensors, records = _config(folder), _tensors(folder), {}
-    model = skeleton(config)
+    with explained(f"cannot load the architecture of {source}"):
+        model = skeleton(config)
     for name, dense in counted_layers(model).items():
         for key in (f"{model.base_model_prefix}.{name}", name):
             if layer := _converted(key, dense, tensors, fields):

@@ -16,13 +16,14 @@ from blrinfer.eval.capped import least_bytes
 from blrinfer.eval.quality import ROWS_AT_ONCE
 from blrinfer.eval.text import window_length
 from blrinfer.formats.quantized import bytes_a_value
-from blrinfer.models.checkpoint import Source, load_config, stored_skeleton
+from blrinfer.models.checkpoint import load_config, stored_skeleton
 from blrinfer.models.devices import bfloat16_pays
 from blrinfer.models.experts import experts_in, split_experts
 from blrinfer.models.families import family_of
 from blrinfer.models.footprint import Footprint, footprint
 from blrinfer.models.memory import HOST, LIBRARY_BYTES, Room
 from blrinfer.models.modules import module_config
+from blrinfer.models.opening import Source
 from blrinfer.models.summary import tensor_bytes
 from blrinfer.models.walk import counted_layers, shape_of
 

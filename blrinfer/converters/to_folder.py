@@ -19,7 +19,7 @@ from blrinfer.models.devices import pick_device
 from blrinfer.models.memory import held_to, room_on
 from blrinfer.models.streaming import opened
 from blrinfer.models.summary import inspect
-from blrinfer.models.writing import check_destination, clear_staging, save, save_streamed
+from blrinfer.models.writing import check_destination, check_savable, clear_staging, save, save_streamed
 from blrinfer.sizes import size
 from blrinfer.team import launched
 
@@ -70,6 +70,7 @@ def compress_to(
         with resumable(folder, run, team) as scratch:
             scratch.require(plan.scratch_bytes)
             with opened(source, scratch.folder) as dense:
+                check_savable(dense.config)
                 result = convert(
                     dense.with_split_experts(), tokenizer, settings, plan, scratch, progress and team.leads, team
                 )

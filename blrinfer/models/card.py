@@ -8,6 +8,7 @@ from typing import Any
 
 from huggingface_hub import ModelCardData
 
+from blrinfer.errors import explained
 from blrinfer.sizes import size
 
 _MARK = "<!-- blrinfer writes this card again at each save. Remove this line to keep your changes. -->"
@@ -25,6 +26,7 @@ def _table(title: str, rows: Iterable[tuple[str, object]]) -> str:
     return "\n".join([f"## {title}\n\n| | |\n|---|---|", *lines]) if lines else ""
 
 
+@explained("the report in the checkpoint's config is damaged")
 def card_text(report: Mapping[str, Any], dense: bool = False, tags: Iterable[str] = ()) -> str:
     """`dense` is for an export, which loads without blrinfer."""
     source = str(report.get("source") or report.get("imported_from") or "")

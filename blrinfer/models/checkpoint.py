@@ -1,7 +1,7 @@
 """Opening a model, dense or compressed."""
 
-import os
-import textwrap
+import json
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,16 +10,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 
-from blrinfer.errors import BlrinferError, CheckpointError
+from blrinfer.errors import BlrinferError, CheckpointError, explained
 from blrinfer.models.devices import running_dtype
 from blrinfer.models.families import NAMES, Family, model_class, stored_family
 from blrinfer.models.modules import load_module, module_config
-
-Source = str | os.PathLike[str]
+from blrinfer.models.opening import Source, opening
 
 _HUB_OPTIONS = (
     "cache_dir",
@@ -32,7 +30,7 @@ _HUB_OPTIONS = (
     "token",
     "trust_remote_code",
 )
-
+_PREPROCESSOR_FILES = ("token", "vocab", "processor")  # parts of their names
 
 _trusted = ContextVar("trust_remote_code", default=False)
 
@@ -47,34 +45,8 @@ def trusting(allowed: bool) -> Iterator[None]:
         _trusted.reset(earlier)
 
 
-@contextmanager
-def _opening(source: Source, what: str) -> Iterator[None]:
-    """Turn the many ways in which transformers fails to open a source into one that names the cause."""
-    path = Path(source)
-    if path.is_file():
-        raise BlrinferError(f"{source} is a file; give the model's folder, or its hub id")
-    if path.is_dir() and not (path / "config.json").is_file():
-        raise BlrinferError(f"{source} has no config.json, so it is not a model's folder")
-    if not path.exists() and (path.is_absolute() or len(path.parts) > 2 or str(source).startswith(".")):
-        raise BlrinferError(f"the folder {source} does not exist")
-    try:
-        yield
-    except (OSError, ValueError, SafetensorError) as error:
-        if "trust_remote_code" in str(error):
-            raise BlrinferError(
-                f"{source} runs code of its own; read that code, then pass --trust-remote-code (trust_remote_code=True)"
-            ) from error
-        if "gated repo" in str(error):
-            raise BlrinferError(
-                f"{source} is gated; ask for access on its page on the hub, then run `hf auth login`"
-            ) from error
-        reason = textwrap.shorten(" ".join(str(error).split("\n")[:2]), 240)
-        where = "" if path.exists() else ", which is no folder here, from the hub"
-        raise BlrinferError(f"cannot load the {what} of {source}{where}: {reason}") from error
-
-
 def load_config(source: Source) -> Any:
-    with _opening(source, "config"):
+    with opening(source, "config"):
         return AutoConfig.from_pretrained(source, trust_remote_code=_trusted.get())
 
 
@@ -91,7 +63,7 @@ def skeleton(config: Any) -> Any:
 
 def stored_skeleton(source: Source) -> Any:
     config = load_config(source)
-    with _opening(source, "architecture"):
+    with opening(source, "architecture"):
         return skeleton(config)
 
 
@@ -106,7 +78,10 @@ def load(model: Source, *, like: nn.Module | None = None, **kwargs: Any) -> Any:
             raise BlrinferError(f"{min(unknown)} is for transformers models, and {model} holds another module")
         return load_module(Path(model), config, like, **kwargs)
     options = {"trust_remote_code": _trusted.get(), **kwargs}
-    with _opening(model, "weights"):
+    if "generation_config" not in kwargs and (file := Path(model, "generation_config.json")).is_file():
+        with explained(f"{file} is not JSON"):  # transformers would go on without it, and lose the tokens that stop it
+            json.loads(file.read_text("utf-8"))
+    with opening(model, "weights"):
         if like is not None:
             raise BlrinferError(f"{model} holds a transformers model, which loads without like=")
         where = {name: options[name] for name in _HUB_OPTIONS if name in options}
@@ -125,6 +100,12 @@ def load_complete(source: Source, **kwargs: Any) -> Any:
     if found["mismatched_keys"]:
         raise CheckpointError(
             f"the tensor {min(found['mismatched_keys'])[0]} of {source} has another shape than its config"
+        )
+    if unused := found["unexpected_keys"]:
+        warnings.warn(
+            f"{source} opens as a {type(model).__name__}, which leaves out {len(unused)} of its tensors, "
+            f"such as {min(unused)}",
+            stacklevel=2,
         )
     return model
 
@@ -148,13 +129,13 @@ def load_image_processor(source: Source) -> Any:
     # At transformers' top level, some releases give this class only with torchvision.
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-    with _opening(source, "image processor"):
+    with opening(source, "image processor"):
         return AutoImageProcessor.from_pretrained(source, trust_remote_code=_trusted.get())
 
 
 def load_tokenizer(source: Source) -> Any:
     require(source, "language")
-    with _opening(source, "tokenizer"):
+    with opening(source, "tokenizer"):
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=_trusted.get())
     # Given a folder without tokenizer files, transformers makes up one that has no words.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -164,3 +145,14 @@ def load_tokenizer(source: Source) -> Any:
 
 def load_preprocessor(source: Source) -> Any:
     return load_image_processor(source) if stored_family(load_config(source)) == "image" else load_tokenizer(source)
+
+
+def preprocessor_to_save(source: Source) -> Any:
+    """None if the source has none. One that cannot be loaded is a warning, as the weights are worth saving."""
+    if Path(source).is_dir() and not any(any(Path(source).glob(f"*{part}*")) for part in _PREPROCESSOR_FILES):
+        return None
+    try:
+        return load_preprocessor(source)
+    except BlrinferError as error:
+        warnings.warn(f"the model is saved without a tokenizer or image processor, because {error}", stacklevel=2)
+        return None

@@ -7,17 +7,18 @@ import copy
 import tempfile
 import weakref
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi
+from transformers import GenerationConfig
 
 from blrinfer.errors import BlrinferError
 from blrinfer.models.card import card_text, write_card
-from blrinfer.models.checkpoint import load_preprocessor
+from blrinfer.models.checkpoint import preprocessor_to_save
 from blrinfer.models.checksums import sort_headers
 from blrinfer.models.plugin import BlrinferQuantizer
+from blrinfer.models.writing import write_generation_config
 
 
 class _Publisher:
@@ -37,11 +38,12 @@ class _Publisher:
 
     def _write(self, folder: Path, tags: Sequence[str], *args: Any, **kwargs: Any) -> None:
         model, preprocessor = self.model, self._preprocessor
-        type(model).save_pretrained(model, folder, *args, **kwargs)
+        (plain := copy.copy(model)).generation_config = GenerationConfig()  # transformers may refuse the model's own
+        type(model).save_pretrained(plain, folder, *args, **kwargs)
         if kwargs.get("is_main_process", True):
+            write_generation_config(model, folder)
             if preprocessor is None and model.name_or_path:
-                with suppress(BlrinferError):  # the checkpoint that it came from had none
-                    preprocessor = load_preprocessor(model.name_or_path)
+                preprocessor = preprocessor_to_save(model.name_or_path)
             if preprocessor is not None:
                 preprocessor.save_pretrained(folder)
             sort_headers(folder)

@@ -15,9 +15,10 @@ from accelerate.hooks import remove_hook_from_module
 from accelerate.utils import has_offloaded_params
 from torch import Tensor, nn
 
-from blrinfer.models.checkpoint import Source, load_complete, stored_skeleton
+from blrinfer.models.checkpoint import load_complete, stored_skeleton
 from blrinfer.models.devices import running_dtype
 from blrinfer.models.experts import experts_in, split_experts
+from blrinfer.models.opening import Source
 from blrinfer.models.shards import check_shapes
 from blrinfer.models.walk import find_blocks
 

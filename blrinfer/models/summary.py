@@ -8,10 +8,11 @@ from typing import Any
 from torch import nn
 
 from blrinfer.errors import BlrinferError
-from blrinfer.models.checkpoint import Source, load_config, skeleton
+from blrinfer.models.checkpoint import load_config, stored_skeleton
 from blrinfer.models.checksums import verify
 from blrinfer.models.layer import CompressedLinear
 from blrinfer.models.modules import module_config, outline
+from blrinfer.models.opening import Source
 from blrinfer.models.plugin import BlrinferConfig
 from blrinfer.models.records import METHOD, quantization_method
 from blrinfer.models.shards import check_tensors, weight_files
@@ -64,7 +65,7 @@ def inspect(folder: Source, checksums: bool = False) -> dict[str, Any]:
     records = BlrinferConfig(**config.quantization_config)
     files = weight_files(Path(folder))
     if plain is None:
-        records.apply_to(model := skeleton(config))
+        records.apply_to(model := stored_skeleton(folder))
         check_tensors(model, files)
     else:
         model = outline(Path(folder), plain, records)

@@ -15,11 +15,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
 
-from blrinfer.errors import BlrinferError, CannotWrite
+from blrinfer.errors import BlrinferError, CannotWrite, explained
 from blrinfer.models.card import write_card
-from blrinfer.models.checkpoint import Source
 from blrinfer.models.checksums import header_for, sort_headers
 from blrinfer.models.memory import HOST
+from blrinfer.models.opening import Source
 from blrinfer.models.records import METHOD
 from blrinfer.models.streaming import Streamed
 
@@ -94,6 +94,19 @@ def save(model: Any, folder: Path, overwrite: bool) -> None:
         model.save_pretrained(new)
 
 
+def check_savable(config: Any) -> None:
+    """transformers opens some configs that it refuses to save, which would otherwise show only after the work."""
+    with tempfile.TemporaryDirectory() as folder, explained(f"the config of {config.name_or_path} cannot be saved"):
+        config.save_pretrained(folder)
+
+
+def write_generation_config(model: Any, folder: Path) -> None:
+    """As it is. transformers can refuse to save one that it loads, such as a temperature without sampling."""
+    if (config := getattr(model, "generation_config", None)) is not None:
+        config.validate()  # as a load will
+        config.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
+
+
 def _shards(model: Streamed) -> Iterator[dict[str, Tensor]]:
     """The tensors, under the names and in the shapes that transformers would save."""
     from transformers.core_model_loading import revert_weight_conversion
@@ -131,9 +144,9 @@ def save_streamed(model: Streamed, preprocessor: Any, card: str, folder: Path, o
             (new / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
         sort_headers(new)
         write_card(new, card)
-        for companion in (preprocessor, getattr(model.outline, "generation_config", None)):
-            if companion is not None:
-                companion.save_pretrained(new)
+        write_generation_config(model.outline, new)
+        if preprocessor is not None:
+            preprocessor.save_pretrained(new)
         if model.outline._auto_class is not None:  # its architecture is remote code, which must travel with it
             custom_object_save(model.outline, new, config=model.config)
         model.config.architectures, model.config.dtype = [type(model.outline).__name__], model.dtype

@@ -1,0 +1,61 @@
+"""Naming the cause when transformers cannot open a source."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from blrinfer.errors import BlrinferError, explained
+from blrinfer.models.shards import stored_shapes
+
+Source = str | os.PathLike[str]
+
+_POINTER_BYTES = 1024  # Git LFS's limit
+# Of a part's patterns, transformers reads the first that has files.
+_LARGE_FILES = {"weights": ("*.safetensors", "pytorch_model*.bin"), "tokenizer": ("tokenizer.json", "*.model")}
+
+
+def _check_folder(source: Source) -> None:
+    path = Path(source)
+    if path.is_file():
+        raise BlrinferError(f"{source} is a file; give the model's folder, or its hub id")
+    if path.is_dir() and not (path / "config.json").is_file():
+        if (path / "adapter_config.json").is_file():
+            raise BlrinferError(f"{source} is an adapter; merge it with peft's merge_and_unload, and save that model")
+        raise BlrinferError(f"{source} has no config.json, so it is not a model's folder")
+    if not path.exists() and (path.is_absolute() or len(path.parts) > 2 or str(source).startswith(".")):
+        raise BlrinferError(f"the folder {source} does not exist")
+
+
+def _is_pointer(file: Path) -> bool:
+    small = file.is_file() and file.stat().st_size < _POINTER_BYTES
+    return small and file.read_bytes().startswith(b"version https://git-lfs")
+
+
+def _advice(source: Source, what: str, error: Exception) -> str | None:
+    if "trust_remote_code" in str(error):
+        return f"{source} runs code of its own; read that code, then pass --trust-remote-code (trust_remote_code=True)"
+    if "gated repo" in str(error):
+        return f"{source} is gated; ask for access on its page on the hub, then run `hf auth login`"
+    files = next(filter(None, (list(Path(source).glob(pattern)) for pattern in _LARGE_FILES.get(what, ()))), [])
+    if pointer := min(filter(_is_pointer, files), default=None):
+        return f"{pointer} is only a Git LFS pointer; run `git lfs pull` in its folder"
+    return None
+
+
+@contextmanager
+def opening(source: Source, what: str) -> Iterator[None]:
+    """`what` is the part of the source that is read within."""
+    _check_folder(source)
+    where = "" if Path(source).exists() else ", which is no folder here, from the hub"
+    with explained(f"cannot load the {what} of {source}{where}"):
+        try:
+            yield
+        except Exception as error:
+            if advice := _advice(source, what, error):
+                raise BlrinferError(advice) from error
+            if isinstance(error, SafetensorError):
+                stored_shapes(sorted(Path(source).glob("*.safetensors")))  # which names the file
+            raise
