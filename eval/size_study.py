@@ -1,4 +1,4 @@
-"""Perplexity against bytes for SmolLM2-135M, beside plain rounding and NF4. Runs that are in --out are not repeated.
+"""Perplexity against bytes for SmolLM2-135M, beside plain rounding and NF4. Runs in --out are repeated with --again.
 
 python eval/size_study.py --valid wikitext2-valid.txt --test wikitext2-test.txt
 
@@ -93,17 +93,18 @@ def main() -> None:
     parser.add_argument("--valid", required=True, help="the calibration text")
     parser.add_argument("--test", required=True, help="the text to measure on")
     parser.add_argument("--only", default="", help="a pattern for a method and its setting, such as 'rounding 4.5'")
+    parser.add_argument("--again", action="store_true", help="repeat the runs that --out holds, and replace their rows")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "sizes.json")
     args = parser.parse_args()
-    rows = json.loads(args.out.read_text())["rows"] if args.out.exists() else []
-    done = {(row["method"], row["setting"]) for row in rows}
+    stored = json.loads(args.out.read_text())["rows"] if args.out.exists() else []
+    rows = {(row["method"], row["setting"]): row for row in stored}
     for run in (*BASELINES, *OURS):
-        if run not in done and re.search(args.only, "{} {}".format(*run)):
+        if (args.again or run not in rows) and re.search(args.only, "{} {}".format(*run)):
             with tempfile.TemporaryDirectory() as folder:
-                rows.append(work(run, args, Path(folder)))
-            print(rows[-1], flush=True)
-            write_results(args.out, machine(), rows)
-    plot_sizes(rows, args.out.with_suffix(".png"))
+                rows[run] = work(run, args, Path(folder))
+            print(rows[run], flush=True)
+            write_results(args.out, machine(), rows.values())
+    plot_sizes(list(rows.values()), args.out.with_suffix(".png"))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Perplexity against keep, for the default method and its baselines. Runs that are in --out are not repeated.
+"""Perplexity against keep, for the default method and its baselines. Runs in --out are repeated only with --again.
 
 python eval/study.py --valid wikitext2-valid.txt --test wikitext2-test.txt
 """
@@ -60,6 +60,10 @@ RUNS = [
 ]
 
 
+def run_of(row: dict[str, Any]) -> Run:
+    return Run(*(row[field] for field in Run._fields))
+
+
 def scored(run: Run, source: str | Path, test: str, **more: Any) -> dict[str, Any]:
     result = measure(str(source), test, seq_len=1024)
     figures = {name: round(result[name], 3) for name in ("perplexity", "perplexity_standard_error")}
@@ -91,15 +95,16 @@ def main() -> None:
     parser.add_argument("--valid", required=True, help="the calibration text")
     parser.add_argument("--test", required=True, help="the text to measure on")
     parser.add_argument("--only", default="", help="a pattern for the names of the runs, such as gpt2-default-0.5")
+    parser.add_argument("--again", action="store_true", help="repeat the runs that --out holds, and replace their rows")
     parser.add_argument(
         "--workers", type=int, default=1, help="runs that share the GPU, at up to 19 GB each; set OMP_NUM_THREADS too"
     )
-    parser.add_argument("--checkpoints", type=Path, help="a folder to keep the checkpoints in")
+    parser.add_argument("--checkpoints", type=Path, help="a folder to keep the checkpoints in, and to reuse them from")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "study.json")
     args = parser.parse_args()
 
     rows = json.loads(args.out.read_text())["rows"] if args.out.exists() else []
-    done = {Run(*(row[field] for field in Run._fields)) for row in rows}
+    done = set() if args.again else set(map(run_of, rows))
     runs = [run for run in RUNS if run not in done and re.search(args.only, run.name)]
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, context.Pool(args.workers) as pool:
@@ -108,7 +113,7 @@ def main() -> None:
         for late in (False, True):
             for row in pool.imap_unordered(partial(work, args), [r for r in runs if (RECOVERED in r.method) == late]):
                 print(row, flush=True)
-                rows = sorted([*rows, row], key=lambda row: [row[field] for field in Run._fields])
+                rows = sorted([*(old for old in rows if run_of(old) != run_of(row)), row], key=run_of)
                 write_results(args.out, machine(), rows)
     plot(rows, args.out.with_suffix(".png"))
 
