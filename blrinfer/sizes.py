@@ -1,4 +1,4 @@
-"""Counts of bytes as a person writes and reads them."""
+"""Counts of bytes, and shares, as a person writes and reads them."""
 
 import re
 
@@ -16,6 +16,15 @@ def parse_size(size: str | int | None, name: str) -> int | None:
         if count := int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix.lower() or " ")):
             return count
     raise BlrinferError(f"{name} takes a size such as 8GB or 7.5GiB, and {size!r} was given")
+
+
+def parse_share(share: str | float | None, name: str) -> float | None:
+    try:
+        if isinstance(share, str) and share.strip().endswith("%"):
+            return float(share.strip()[:-1]) / 100
+        return None if share is None else float(share)
+    except (TypeError, ValueError):
+        raise BlrinferError(f"{name} takes a share such as 0.8 or 80%, and {share!r} was given") from None
 
 
 def size(count: float) -> str:

@@ -9,15 +9,7 @@ from typer import Argument, Option
 from blrinfer.cli.options import Cap, Checkpoint, Device, Model, Overwrite, Seed, Trust, Window
 from blrinfer.cli.printing import grouped, quality_rows, table
 from blrinfer.converters.recovery.settings import Recovery
-from blrinfer.errors import BlrinferError
-from blrinfer.sizes import parse_size, size
-
-
-def _share(text: str) -> float:
-    try:
-        return float(text.strip()[:-1]) / 100 if text.strip().endswith("%") else float(text)
-    except ValueError:
-        raise BlrinferError(f"--keep takes a share such as 0.8 or 80%, and {text!r} was given") from None
+from blrinfer.sizes import parse_share, parse_size, size
 
 
 def compress(
@@ -54,7 +46,7 @@ def compress(
     _: Trust = False,
 ) -> None:
     """Compress a model and save it as a checkpoint. After an interruption, run it again to go on."""
-    share, cap = None if keep is None else _share(keep), parse_size(max_gpu_memory, "--max-gpu-memory")
+    share, cap = parse_share(keep, "--keep"), parse_size(max_gpu_memory, "--max-gpu-memory")
     from blrinfer.converters.settings import Settings
     from blrinfer.converters.to_folder import compress_to
 

@@ -9,9 +9,9 @@ from blrinfer.converters.planning import Plan
 from blrinfer.converters.sampling import bare_prompts, sample
 from blrinfer.converters.settings import Settings
 from blrinfer.errors import BlrinferError
-from blrinfer.eval.quality import check_tokens
 from blrinfer.eval.text import read_windows
 from blrinfer.models.streaming import Streamed
+from blrinfer.models.walk import check_tokens
 from blrinfer.progress import say
 from blrinfer.team import Team
 

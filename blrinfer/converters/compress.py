@@ -1,5 +1,6 @@
 """The converter's entrance: from a user's arguments to settings, and to the converter for that kind of model."""
 
+import operator
 import os
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -33,12 +34,12 @@ from blrinfer.models.publishing import publishable
 from blrinfer.models.streaming import Streamed, opened
 from blrinfer.models.summary import tensor_bytes
 from blrinfer.models.walk import working_copy
-from blrinfer.sizes import parse_size
+from blrinfer.sizes import parse_share, parse_size
 
 
 def compress(
     model: Source | nn.Module,
-    keep: float | None = None,
+    keep: float | str | None = None,
     *,
     structure: str | None = None,
     grid: str | None = None,
@@ -62,7 +63,7 @@ def compress(
 
     Args:
         model: A hub id, a folder or a module.
-        keep: The share of the blocks' linear weights to store: by default 0.8.
+        keep: The share of the blocks' linear weights to store, as 0.8 or "80%": by default 0.8.
         structure: "auto", the default, for pivoted tiles on the grid that suits each layer; plain "tlr" or
             "lowrank"; "monarch" or "blast".
         grid: "strips:N" or "ROWSxCOLS", for every layer. By default the MLP is cut into strips, and Monarch and
@@ -92,16 +93,37 @@ def compress(
     The sizes, and the divergence from the source, are in `result.config.quantization_config.report`. A module that
     is not a transformers model has them in `result.quantization_config.report`.
     """
-    windows = {"calibration": os.fspath(calibration), "samples": samples, "seq_len": seq_len, "seed": seed}
+    if not isinstance(calibration, str | os.PathLike):
+        raise BlrinferError(
+            f"calibration takes a name or a path, and was given a {type(calibration).__name__}; save texts to a file"
+        )
+    if not isinstance(grid, str | None):
+        raise BlrinferError(f'grid takes a string such as "strips:4" or "4x4", and {grid!r} was given')
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise BlrinferError(f"tokenizer takes what AutoTokenizer loads, and was given a {type(tokenizer).__name__}")
+    windows = {
+        "calibration": os.fspath(calibration),
+        "samples": None if samples is None else _whole(samples, "samples"),
+        "seq_len": None if seq_len is None else _whole(seq_len, "seq_len"),
+        "seed": _whole(seed, "seed"),
+    }
     sizes = {
         "factor_dtype": factor_dtype,
         "embedding_dtype": embedding_dtype,
         "max_size": parse_size(max_size, "max_size"),
     }
-    settings = Settings.asked(keep, structure, grid, recipe, **windows, **sizes)
+    settings = Settings.asked(parse_share(keep, "keep"), structure, grid, recipe, **windows, **sizes)
     room = room_on(pick_device(device), parse_size(max_gpu_memory, "max_gpu_memory"))
     with trusting(trust_remote_code):
-        return _compress(model, tokenizer, example_inputs, settings, room, scratch_dir, progress)
+        uncompiled = getattr(model, "_orig_mod", model)
+        return _compress(uncompiled, tokenizer, example_inputs, settings, room, scratch_dir, progress)
+
+
+def _whole(number: Any, name: str) -> int:
+    try:
+        return operator.index(number)
+    except TypeError:
+        raise BlrinferError(f"{name} takes a whole number, and {number!r} was given") from None
 
 
 def _compress(

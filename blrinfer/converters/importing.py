@@ -128,7 +128,7 @@ def _converted(key: str, dense: nn.Module, tensors: dict[str, Tensor], fields: M
 @torch.no_grad()
 def import_checkpoint(source: str, output: Path, overwrite: bool) -> dict[str, Any]:
     """Gives what `inspect` finds in the result."""
-    check_destination(output, overwrite, source)
+    check_destination(output, overwrite, source=source)
     folder = _folder(source)
     (config, fields), tensors, records = _config(folder), _tensors(folder), {}
     with explained(f"cannot load the architecture of {source}"):

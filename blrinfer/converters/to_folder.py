@@ -12,7 +12,7 @@ from blrinfer.converters.scratch import resumable
 from blrinfer.converters.settings import Settings
 from blrinfer.converters.unfinished import fingerprint, folder_for
 from blrinfer.errors import BlrinferError
-from blrinfer.eval.documents import pieces
+from blrinfer.eval.documents import local_text, pieces
 from blrinfer.models.card import card_text
 from blrinfer.models.checkpoint import load_complete, load_tokenizer
 from blrinfer.models.devices import pick_device
@@ -41,7 +41,7 @@ def compress_to(
     progress: bool = True,
 ) -> dict[str, Any] | None:
     """Gives the report, in the first process alone. After an interruption, the same call goes on."""
-    check_destination(output, overwrite, source)
+    check_destination(output, overwrite, source=source, text=local_text(settings.calibration))
     with launched(pick_device(device)) as (team, where):
         room, skeleton = room_on(where, cap), stored_language_model(source, settings)
         if skeleton is None:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from blrinfer.eval.quality import ROWS_AT_ONCE, Scores, check_tokens, evaluate, windows_at_once
+from blrinfer.eval.quality import ROWS_AT_ONCE, Scores, evaluate, windows_at_once
 from blrinfer.models.blockwise import Blockwise, require_blockwise
 from blrinfer.models.footprint import Footprint, footprint
 from blrinfer.models.memory import LIBRARY_BYTES, Room
 from blrinfer.models.streaming import Streamed
+from blrinfer.models.walk import check_tokens
 from blrinfer.progress import track
 from blrinfer.team import ALONE, Team
 

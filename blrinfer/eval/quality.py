@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from blrinfer.errors import BlrinferError
+from blrinfer.models.walk import check_tokens
 from blrinfer.progress import track
 from blrinfer.team import ALONE, Team
 
@@ -89,11 +90,6 @@ def windows_at_once(model: Any, length: int) -> int:
 
 def logits_of(model: Any, tokens: Tensor) -> Tensor:
     return model(input_ids=tokens.to(model.device), use_cache=False).logits
-
-
-def check_tokens(model: Any, windows: Tensor) -> None:
-    if windows.max() >= model.get_input_embeddings().num_embeddings:
-        raise BlrinferError(f"the tokenizer gives tokens that {model.name_or_path} has no embedding for")
 
 
 @torch.no_grad()

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from blrinfer.errors import BlrinferError
+from blrinfer.errors import BlrinferError, explained
 from blrinfer.eval.capped import least_bytes
 from blrinfer.eval.text import window_length
 from blrinfer.models.checkpoint import load_tokenizer
@@ -26,10 +26,8 @@ def _scores(name: str, tasks: list[str], manager: Any, limit: int | None, seq_le
         room.require(needed := least_bytes([size, size], length), "evaluation", "; a smaller --seq-len needs less")
         resident = int(min(size.blocks, (room.bytes - needed) / size.block_bytes))
         harness = HFLM(model.on(room.device, resident), tokenizer=tokenizer, backend="causal", max_length=length)
-        try:
+        with explained(f"the harness cannot load or run {', '.join(tasks)}"):
             results = simple_evaluate(harness, tasks=tasks, task_manager=manager, limit=limit)["results"]
-        except OSError as error:
-            raise BlrinferError(f"a task's data cannot be loaded: {error}") from error
     return {
         task: {key.removesuffix(",none"): value for key, value in figures.items() if "," in key and value != "N/A"}
         for task, figures in results.items()

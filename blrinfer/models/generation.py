@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from transformers import TextStreamer
 
-from blrinfer.errors import BlrinferError
+from blrinfer.errors import BlrinferError, explained
 from blrinfer.models.graphs import replaying, static_cache
-from blrinfer.models.walk import cache_keyword, context_length
+from blrinfer.models.walk import cache_keyword, check_tokens, context_length
 
 # Below this the capture, and the first steps that come before it, are most of the run.
 _GRAPH_PAYS_FROM = 8
+_GREEDY_BELOW = 1e-6  # a temperature. Dividing by less can overflow
 
 
 class _Streamer(TextStreamer):
@@ -24,13 +25,19 @@ class _Streamer(TextStreamer):
         self._write(text)
 
 
+def chat_text(tokenizer: Any, messages: list[Any], to_answer: bool = False) -> str:
+    with explained("the model's chat template refuses the messages"):
+        return tokenizer.apply_chat_template(messages, add_generation_prompt=to_answer, tokenize=False)
+
+
 def prompt_tokens(tokenizer: Any, prompt: str, chat: bool) -> Tensor:
     """[1, length]. With `chat`, the prompt is a user's message in the model's chat template."""
+    with explained("the prompt is not valid UTF-8"):
+        prompt.encode()
     if chat:
         if not tokenizer.chat_template:
             raise BlrinferError("this model has no chat template; drop --chat, or use its instruct version")
-        messages = [{"role": "user", "content": prompt}]
-        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        prompt = chat_text(tokenizer, [{"role": "user", "content": prompt}], to_answer=True)
     if not (tokens := tokenizer(prompt, add_special_tokens=not chat, verbose=False)["input_ids"]):
         raise BlrinferError("the prompt is empty; give --prompt some text")
     return torch.tensor([tokens])
@@ -63,6 +70,8 @@ def generate(model: Any, prompt: Tensor, max_new_tokens: int, **options: Any) ->
 def stream(
     model: Any, tokenizer: Any, prompt: Tensor, max_new_tokens: int, temperature: float, write: Callable[[str], object]
 ) -> None:
-    """Greedy at temperature 0, whatever the model's generation config says."""
-    sampling = {"do_sample": True, "temperature": temperature} if temperature else {"do_sample": False}
-    generate(model, prompt, max_new_tokens, streamer=_Streamer(tokenizer, write), num_beams=1, **sampling)
+    """One text, greedy at temperature 0, whatever the model's generation config says. Its stop strings hold."""
+    check_tokens(model, prompt)
+    options = {"do_sample": True, "temperature": temperature} if temperature >= _GREEDY_BELOW else {"do_sample": False}
+    options |= {"num_beams": 1, "num_return_sequences": 1, "penalty_alpha": 0, "tokenizer": tokenizer}
+    generate(model, prompt, max_new_tokens, streamer=_Streamer(tokenizer, write), **options)

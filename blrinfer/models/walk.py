@@ -118,6 +118,11 @@ def context_length(config: Any) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
+def check_tokens(model: Any, tokens: Tensor) -> None:
+    if tokens.max() >= model.get_input_embeddings().num_embeddings:
+        raise BlrinferError(f"the tokenizer gives tokens that {model.name_or_path} has no embedding for")
+
+
 def cache_keyword(model: nn.Module) -> str:
     """The name of the model's argument for its cache, which depends on the architecture and on transformers."""
     arguments = inspect.signature(type(model).forward).parameters

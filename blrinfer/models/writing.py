@@ -25,6 +25,11 @@ from blrinfer.models.streaming import Streamed
 
 EXPORTED = "exported_by_blrinfer"  # a field of the config, by which --overwrite knows a dense output
 _SHARD_BYTES = 2**27  # a shard ends with the block that takes it past this
+# What a model and its tokenizer are saved as, and what the hub's client and file browsers leave beside them.
+_REPLACEABLE = (
+    *("*.safetensors", "*.json", "*.jinja", "*.model", "*.tiktoken", "*.py", "README.md", "merges.txt", "vocab.*"),
+    *("additional_chat_templates", "__pycache__", ".cache", ".gitattributes", ".DS_Store"),
+)
 
 
 def _is_output(folder: Path) -> bool:
@@ -39,10 +44,11 @@ def _is_output(folder: Path) -> bool:
         return False
 
 
-def check_destination(folder: Path, overwrite: bool, source: Source | None = None) -> None:
-    """Refuse a destination that `save` would refuse, or that would replace the source, before the work is done."""
-    if source is not None and Path(source).exists() and Path(source).resolve().is_relative_to(folder.resolve()):
-        raise BlrinferError(f"{folder} holds the source; choose another folder for the output")
+def check_destination(folder: Path, overwrite: bool, **inputs: Source | None) -> None:
+    """Refuse a destination that `save` would refuse, or that would replace an input, before the work is done."""
+    for name, path in inputs.items():
+        if path is not None and Path(path).exists() and Path(path).resolve().is_relative_to(folder.resolve()):
+            raise BlrinferError(f"{folder} holds the {name}; choose another folder for the output")
     if folder.exists() and not folder.is_dir():
         raise BlrinferError(f"{folder} is a file; choose a folder for the output")
     if Path.cwd().is_relative_to(folder.resolve()):
@@ -52,6 +58,8 @@ def check_destination(folder: Path, overwrite: bool, source: Source | None = Non
             raise BlrinferError(f"{folder} is not empty and is no blrinfer checkpoint; choose another folder")
         if not overwrite:
             raise BlrinferError(f"{folder} already holds a checkpoint; pass --overwrite to replace it")
+        if others := [path.name for path in folder.iterdir() if not any(map(path.match, _REPLACEABLE))]:
+            raise BlrinferError(f"{folder} also holds {min(others)}, which --overwrite would delete; move that out")
     parent = next(path for path in folder.resolve().parents if path.exists())
     if not parent.is_dir() or not os.access(parent, os.W_OK):
         raise BlrinferError(f"cannot write {folder}: {parent} is not a writable folder")

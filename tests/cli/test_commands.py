@@ -30,13 +30,56 @@ def test_output_is_replaced_only_when_asked_and_only_if_it_is_ours(run, dense_fo
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
+@pytest.mark.parametrize("name", ["recipe.toml", ".git/HEAD", "recovered/config.json"])
+def test_overwrite_deletes_nothing_of_the_users(name, run, dense_folder, copied):
+    (copied / name).parent.mkdir(exist_ok=True)
+    (copied / name).write_text("mine")
+    code, _, err = run("compress", dense_folder, "-o", copied, "--overwrite", *QUICK)
+    assert code == 1 and f"also holds {name.split('/')[0]}" in err and (copied / name).read_text() == "mine"
+
+
+def test_overwrite_deletes_no_input(run, checkpoint, dense_folder, copied):
+    (text := copied / "rows.json").write_text(json.dumps([{"body": tiny.text()}]))
+    output = ("-o", copied, "--overwrite")
+    assert "holds the text" in run("compress", dense_folder, *output, "--calibration", f"{text}#body")[2]
+    assert "holds the text" in run("recover", checkpoint, *output, "--text", text)[2]
+    assert "holds the teacher" in run("recover", checkpoint, *output, "--teacher", copied)[2]
+
+
 def test_generate_is_greedy_unless_asked(run, checkpoint):
     tokens = blrinfer.load(checkpoint).generate(torch.tensor([[0, 8, 9]]), max_new_tokens=10, do_sample=False)
     command = ("generate", checkpoint, "--prompt", "w5 w6", "--max-new-tokens", 10, "--device", "cpu")
     greedy = run(*command)[1]
     assert greedy.strip() == tiny.tokenizer().decode(tokens[0, 3:], skip_special_tokens=True)
     first, again = (run(*command, "--temperature", 2, "--seed", 1)[1] for _ in range(2))
-    assert first == again != greedy
+    assert first == again != greedy == run(*command, "--temperature", 1e-50)[1]
+
+
+def test_generate_gives_one_text_whatever_the_generation_config_and_keeps_its_stop_strings(run, copied):
+    command = ("generate", copied, "--prompt", "w5 w6", "--max-new-tokens", 10, "--device", "cpu")
+    greedy = run(*command)
+    for fields in ({"num_beams": 4, "num_return_sequences": 2}, {"penalty_alpha": 0.6, "top_k": 4}):
+        (copied / "generation_config.json").write_text(json.dumps(fields))
+        assert run(*command)[:2] == greedy[:2]
+    (tokenizer := tiny.tokenizer()).add_tokens(["abcdef"])  # transformers' test for stop strings spells this word
+    tokenizer.save_pretrained(copied)
+    (copied / "generation_config.json").write_text(json.dumps({"stop_strings": [first := greedy[1].split()[0]]}))
+    assert run(*command)[1].split() == [first] != greedy[1].split()
+
+
+def test_a_prompt_that_the_model_cannot_take_is_refused(run, copied):
+    (tokenizer := tiny.tokenizer()).add_tokens(["extra"])
+    tokenizer.chat_template = "{{ raise_exception('a system message is needed') }}"
+    tokenizer.save_pretrained(copied)
+    command = ("generate", copied, "--max-new-tokens", 2, "--prompt")
+    assert "no embedding" in run(*command, "extra")[2] and "not valid UTF-8" in run(*command, "caf\udce9")[2]
+    assert "a system message is needed" in run(*command, "w1", "--chat")[2]
+
+
+def test_a_host_out_of_memory_is_said_in_one_line(run, checkpoint, monkeypatch):
+    monkeypatch.setattr("blrinfer.models.summary.inspect", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    code, _, err = run("inspect", checkpoint)
+    assert code == 1 and "the host is out of memory" in err
 
 
 def test_chat_uses_the_template(run, copied):
@@ -96,6 +139,7 @@ def test_bench_names_the_back_end(run, checkpoint):
         ("inspect {dense}", "not a blrinfer checkpoint"),
         ("recover {dense} -o {new}", "not a blrinfer checkpoint"),
         ("recover {small} -o {new} --steps 0", "at least 1"),
+        ("recover {small} -o {new} --seed 18446744073709551616", "under 2**63"),
         ("bench {small} --tokens 1k", "positive counts"),
     ],
 )

@@ -77,6 +77,8 @@ def test_tasks_agree_with_the_models_own_likelihoods(run, checkpoint, dense_fold
     command = ("eval", checkpoint, "--tasks", "words", "--task-dir", tmp_path, "--device", "cpu")
     assert json.loads(run(*command, "--json")[1])["tasks"]["words"]["acc"] == 0.75
     assert "Baseline" in (out := run(*command, "--baseline", dense_folder, "--limit", 4)[1]) and "1.0000" in out
+    (tmp_path / "words.yaml").write_text(json.dumps(task | {"test_split": "absent"}))
+    assert "cannot load or run words: KeyError('absent')" in run(*command)[2]
 
 
 def test_the_card_has_the_source_the_calibration_and_the_quality(run, dense_folder, text_file, tmp_path):

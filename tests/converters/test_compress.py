@@ -1,5 +1,6 @@
 import copy
 
+import numpy
 import pytest
 import torch
 
@@ -98,6 +99,21 @@ def test_one_seed_gives_one_model():
 def test_calibration_on_a_file(dense_folder, text_file):
     report = blrinfer.compress(dense_folder, calibration=text_file, **tiny.QUICK).config.quantization_config.report
     assert (report["calibration"], report["calibration_windows"]) == ("text.txt", [16, 32])
+
+
+def test_arguments_as_python_users_write_them():
+    plain = blrinfer.compress(tiny.model(), 0.5, seed=1, **tiny.QUICK)
+    other = blrinfer.compress(torch.compile(tiny.model(), backend="eager"), "50%", seed=numpy.int64(1), **tiny.QUICK)
+    assert torch.equal(tiny.logits(other), tiny.logits(plain))
+    assert other.config.to_json_string() == plain.config.to_json_string()
+
+
+@pytest.mark.parametrize(
+    "wrong", [{"keep": [0.5]}, {"calibration": ["a text"]}, {"grid": (2, 2)}, {"samples": 4.5}, {"tokenizer": "gpt2"}]
+)
+def test_an_argument_of_the_wrong_type_is_named(wrong, dense_folder):
+    with pytest.raises(blrinfer.BlrinferError, match=f"^{next(iter(wrong))} takes"):
+        blrinfer.compress(dense_folder, **tiny.QUICK | wrong)
 
 
 def test_no_calibration_warns_and_is_worse():

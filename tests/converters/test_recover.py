@@ -110,3 +110,9 @@ def test_gpt2(run, tmp_path):
     assert code == 1 and "--teacher" in err
     run("recover", tmp_path / "small", "-o", tmp_path / "out", "--teacher", tmp_path / "dense", *QUICK)
     assert gain(tmp_path / "out") < 0.8
+
+
+def test_a_rate_that_overflows_gives_back_the_start(run, checkpoint, tmp_path):
+    code, _, err = run("recover", checkpoint, "-o", tmp_path / "out", *QUICK, "--steps", 3, "--rate", 1e30)
+    assert code == 0 and "divergence nan" in err
+    assert relative_error(logits(tmp_path / "out"), logits(checkpoint)) < 1e-3

@@ -4,13 +4,14 @@ import csv
 import gzip
 import io
 import json
+import os
 
 import huggingface_hub
 import pyarrow.parquet
 import pytest
 
 from blrinfer import BlrinferError
-from blrinfer.eval import documents, text
+from blrinfer.eval import documents, text, text_files
 from tests import tiny
 
 ROWS = ['café, "au lait"; noir', "two\nlines", "tab\tand | bar"]
@@ -47,7 +48,7 @@ FILES = {
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize("name", FILES)
 def test_formats_encodings_and_line_ends(name, encoding, tmp_path, monkeypatch):
-    monkeypatch.setattr(documents, "_CHUNK", 16)
+    monkeypatch.setattr(text_files, "_CHUNK", 16)
     (tmp_path / name).write_bytes(FILES[name].encode(encoding))
     (tmp_path / f"{name}.gz").write_bytes(gzip.compress(FILES[name].replace("\n", "\r\n").encode(encoding)))
     assert read(tmp_path / name) == read(tmp_path / f"{name}.gz") == CLEAN
@@ -67,6 +68,37 @@ def test_chats_go_through_the_template(tmp_path):
         read(path, tokenizer := tiny.tokenizer())
     tokenizer.chat_template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}"
     assert read(path, tokenizer) == "[user]hi[assistant]ho\n\n[user]hi[assistant]ho"
+
+
+def test_sharegpt_chats_are_read_and_not_their_ids(tmp_path):
+    turns, tokenizer = [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "ho"}], tiny.tokenizer()
+    (path := tmp_path / "chats.json").write_text(json.dumps([{"id": "chat_0", "conversations": turns}]))
+    tokenizer.chat_template = "{% for m in messages %}{{ '[' + m.role + ']' + m.content }}{% endfor %}"
+    assert read(path, tokenizer) == "[user]hi[assistant]ho"
+    path.write_text(json.dumps([{"messages": [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]}]))
+    with pytest.raises(BlrinferError, match=r"chats\.json: the model's chat template refuses"):
+        read(path, tokenizer)
+
+
+def test_half_of_an_emoji_is_replaced(tmp_path):
+    (path := tmp_path / "rows.jsonl").write_text(r'{"text": "whole \ud83d\ude00, cut \ud83d"}')
+    assert read(path) == "whole \U0001f600, cut \ufffd"
+
+
+def test_a_folder_that_datasets_saved(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    splits = {"train": datasets.Dataset.from_dict({"text": ROWS}), "test": datasets.Dataset.from_dict({"text": ["no"]})}
+    datasets.DatasetDict(splits).save_to_disk(tmp_path, num_shards={"train": 2, "test": 1})
+    datasets.load_from_disk(tmp_path)["train"].map(lambda _: {"text": "a cache"})
+    assert read(tmp_path) == read(tmp_path / "train") == CLEAN
+
+
+def test_a_pipe_and_an_empty_name_are_refused(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(BlrinferError, match="is a pipe"):
+        read(tmp_path / "pipe")
+    with pytest.raises(BlrinferError, match="--text is empty"):
+        read("")
 
 
 def test_a_folder_gives_its_split_or_else_all_its_texts(tmp_path):
@@ -108,6 +140,11 @@ def test_a_long_text_is_read_and_downloaded_only_as_far_as_needed(tmp_path, monk
         ("a.csv", b"a,b\nx,y\n", "not clear.*a, b"),
         ("a.csv", b"id,text\n1,x,y\n", "3 fields"),
         ("a.parquet", b"not parquet", "cannot read"),
+        ("a.arrow", b"not arrow", "cannot read"),
+        ("a.json", b'["a", "b",', "ends in the middle"),
+        ("a.jsonl", b'{"id": "row_0", "turns": [{"says": "hi"}]}', "not clear.*id, turns"),
+        ("a.tsv", b'id\ttext\n1\tfine\n2\t"open\n3\tswallowed\n', "line 3 has a quote"),
+        ("a.jsonl.zst", b"\x28\xb5\x2f\xfd", "unpack it"),
     ],
 )
 def test_bad_files_are_named(name, content, message, tmp_path):

@@ -21,6 +21,7 @@ from blrinfer.converters.recovery.train import distil
 from blrinfer.converters.unfinished import fingerprint, folder_for
 from blrinfer.errors import BlrinferError
 from blrinfer.eval.capped import evaluate_within, least_bytes
+from blrinfer.eval.documents import local_text
 from blrinfer.eval.text import source_name, window_length
 from blrinfer.models import checkpoint, writing
 from blrinfer.models.devices import bfloat16_pays, pick_device
@@ -111,7 +112,7 @@ def recover(
     teacher_name = teacher_name or report.get("source")
     if not teacher_name:
         raise BlrinferError(f"{folder} does not say which model it was made from; name that with --teacher")
-    writing.check_destination(output, overwrite, source=folder)
+    writing.check_destination(output, overwrite, source=folder, teacher=teacher_name, text=local_text(settings.text))
     accelerator = _accelerator(pick_device(device), config)
     settings = _with_defaults(settings, config, accelerator.device.type == "cpu")
     assert settings.steps and settings.seq_len and settings.batch_size

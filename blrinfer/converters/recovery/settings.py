@@ -25,5 +25,7 @@ class Recovery:
         for name, bound in least.items():
             if (value := getattr(self, name)) is not None and value < bound:
                 raise BlrinferError(f"--{name.replace('_', '-')} must be at least {bound}, and {value} was given")
+        if self.seed >= 2**63:
+            raise BlrinferError(f"--seed must be under 2**63, and {self.seed} was given")
         if not 0 < self.rate < float("inf"):
             raise BlrinferError(f"--rate must be above 0, and {self.rate:g} was given")

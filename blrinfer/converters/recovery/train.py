@@ -1,6 +1,7 @@
 """The distillation loop."""
 
 import math
+import sys
 import time
 from functools import partial
 from typing import Any
@@ -78,6 +79,7 @@ def distil(
     values = sum(layer.weight.numel() for layer in student.tiles.layers.values())
     rate = settings.rate * math.sqrt(2 * max(start, 0) / values)
     best = _Best(student)
+    best.offer(sys.float_info.max)  # so that the start comes back if no check is finite
     accelerator.register_for_checkpointing(best)
     model, optimizer = accelerator.prepare(student, optimizer_for(student.tiles, rate))
     if done := state.restore():
