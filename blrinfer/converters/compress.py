@@ -16,7 +16,7 @@ from blrinfer.converters.others import convert_module
 from blrinfer.converters.planning import plan_conversion, require_memory, stored_language_model
 from blrinfer.converters.scratch import temporary
 from blrinfer.converters.settings import Settings
-from blrinfer.converters.source import check_dense, check_finite, check_in_memory, check_structure
+from blrinfer.converters.source import check_dense, check_finite, check_in_memory, check_merged, check_structure
 from blrinfer.errors import BlrinferError
 from blrinfer.eval.examples import Example
 from blrinfer.models.checkpoint import (
@@ -132,6 +132,7 @@ def _compress(
     if isinstance(model, nn.Module):
         check_dense(getattr(model, "config", None))
         check_in_memory(model)
+        check_merged(model)
         language = family_of(model) == "language"
     elif isinstance(model, str | os.PathLike):
         language = stored_language_model(model, settings) is not None

@@ -1,10 +1,11 @@
 """The inputs that calibrate a model other than a language model, and those that are held out to measure it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from blrinfer.converters.settings import Settings
 from blrinfer.errors import BlrinferError
@@ -29,6 +30,8 @@ def _count(settings: Settings, device: torch.device) -> int:
 
 def given(inputs: Example | Sequence[Example]) -> Examples:
     """Of eight batches or more, the last eighth is held out."""
+    if isinstance(inputs, DataLoader | Iterator):
+        raise BlrinferError(f"example_inputs takes a batch or a list of them, and was given a {type(inputs).__name__}")
     batches: list[Any] = inputs if isinstance(inputs, list) else [inputs]
     if not batches:
         raise BlrinferError("example_inputs is an empty list")

@@ -10,7 +10,7 @@ from blrinfer.converters.blocks import batch_tokens
 from blrinfer.converters.sampling import HOST_CACHE_BYTES, sequence_bytes
 from blrinfer.converters.settings import Settings
 from blrinfer.converters.sizing import bytes_for_layers, embedding_savings
-from blrinfer.converters.source import check_dense, check_structure
+from blrinfer.converters.source import check_dense, check_merged, check_structure
 from blrinfer.errors import BlrinferError
 from blrinfer.eval.capped import least_bytes
 from blrinfer.eval.quality import ROWS_AT_ONCE
@@ -145,6 +145,7 @@ def stored_language_model(source: Source, settings: Settings) -> Any:
     if module_config(source) is not None:
         return None
     check_dense(load_config(source))
+    check_merged(source)
     if family_of(model := stored_skeleton(source)) != "language":
         return None
     split_experts(model)

@@ -1,6 +1,7 @@
 """What is checked of a dense model before any work is done on it."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from blrinfer.converters.recipe import Recipe
 from blrinfer.errors import BlrinferError
+from blrinfer.models.opening import MERGE_ADAPTER, Source
 from blrinfer.models.records import METHOD, quantization_method
 from blrinfer.models.walk import compressed_layers, counted_layers
 
@@ -19,6 +21,16 @@ def _refuse(done: str) -> BlrinferError:
 def check_dense(config: Any) -> None:
     if method := quantization_method(config):
         raise _refuse("compressed" if method == METHOD else f"quantized with {method}")
+
+
+def check_merged(model: Source | nn.Module) -> None:
+    """With peft, transformers would save the adapter in place of the result. Without it, it ignores the adapter."""
+    if isinstance(model, nn.Module):
+        adapted = any(type(module).__module__.startswith("peft.") for module in model.modules())
+    else:
+        adapted = Path(model, "adapter_config.json").exists()
+    if adapted:
+        raise BlrinferError(f"the model has an adapter; {MERGE_ADAPTER}")
 
 
 def check_structure(model: nn.Module, recipe: Recipe) -> None:

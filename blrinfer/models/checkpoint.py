@@ -78,10 +78,11 @@ def load(model: Source, *, like: nn.Module | None = None, **kwargs: Any) -> Any:
             raise BlrinferError(f"{min(unknown)} is for transformers models, and {model} holds another module")
         return load_module(Path(model), config, like, **kwargs)
     options = {"trust_remote_code": _trusted.get(), **kwargs}
-    if "generation_config" not in kwargs and (file := Path(model, "generation_config.json")).is_file():
+    folder = Path(model, kwargs["subfolder"]) if kwargs.get("subfolder") and Path(model).is_dir() else model
+    if "generation_config" not in kwargs and (file := Path(folder, "generation_config.json")).is_file():
         with explained(f"{file} is not JSON"):  # transformers would go on without it, and lose the tokens that stop it
             json.loads(file.read_text("utf-8"))
-    with opening(model, "weights"):
+    with opening(folder, "weights"):
         if like is not None:
             raise BlrinferError(f"{model} holds a transformers model, which loads without like=")
         where = {name: options[name] for name in _HUB_OPTIONS if name in options}
@@ -149,7 +150,8 @@ def load_preprocessor(source: Source) -> Any:
 
 def preprocessor_to_save(source: Source) -> Any:
     """None if the source has none. One that cannot be loaded is a warning, as the weights are worth saving."""
-    if Path(source).is_dir() and not any(any(Path(source).glob(f"*{part}*")) for part in _PREPROCESSOR_FILES):
+    folder = Path(source)
+    if (folder / "config.json").exists() and not any(any(folder.glob(f"*{part}*")) for part in _PREPROCESSOR_FILES):
         return None
     try:
         return load_preprocessor(source)

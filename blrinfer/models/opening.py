@@ -12,6 +12,7 @@ from blrinfer.models.shards import stored_shapes
 
 Source = str | os.PathLike[str]
 
+MERGE_ADAPTER = "merge it with peft's merge_and_unload, and save that model in a new folder"
 _POINTER_BYTES = 1024  # Git LFS's limit
 # Of a part's patterns, transformers reads the first that has files.
 _LARGE_FILES = {"weights": ("*.safetensors", "pytorch_model*.bin"), "tokenizer": ("tokenizer.json", "*.model")}
@@ -23,7 +24,7 @@ def _check_folder(source: Source) -> None:
         raise BlrinferError(f"{source} is a file; give the model's folder, or its hub id")
     if path.is_dir() and not (path / "config.json").is_file():
         if (path / "adapter_config.json").is_file():
-            raise BlrinferError(f"{source} is an adapter; merge it with peft's merge_and_unload, and save that model")
+            raise BlrinferError(f"{source} is an adapter; {MERGE_ADAPTER}")
         raise BlrinferError(f"{source} has no config.json, so it is not a model's folder")
     if not path.exists() and (path.is_absolute() or len(path.parts) > 2 or str(source).startswith(".")):
         raise BlrinferError(f"the folder {source} does not exist")

@@ -21,6 +21,10 @@ from blrinfer.models.plugin import BlrinferQuantizer
 from blrinfer.models.writing import write_generation_config
 
 
+def _written_at(file: Path) -> int | None:
+    return file.stat().st_mtime_ns if file.exists() else None
+
+
 class _Publisher:
     """The model holds it, so it must not hold the model: `del model` would then free no memory."""
 
@@ -39,8 +43,12 @@ class _Publisher:
     def _write(self, folder: Path, tags: Sequence[str], *args: Any, **kwargs: Any) -> None:
         model, preprocessor = self.model, self._preprocessor
         (plain := copy.copy(model)).generation_config = GenerationConfig()  # transformers may refuse the model's own
+        earlier = _written_at(single := folder / "model.safetensors")
         type(model).save_pretrained(plain, folder, *args, **kwargs)
         if kwargs.get("is_main_process", True):
+            sharded = (folder / "model.safetensors.index.json").exists() and not kwargs.get("variant")
+            if sharded and earlier == _written_at(single):
+                single.unlink(missing_ok=True)  # transformers leaves it, and would load it in place of the new shards
             write_generation_config(model, folder)
             if preprocessor is None and model.name_or_path:
                 preprocessor = preprocessor_to_save(model.name_or_path)

@@ -140,6 +140,7 @@ def test_bench_names_the_back_end(run, checkpoint):
         ("recover {dense} -o {new}", "not a blrinfer checkpoint"),
         ("recover {small} -o {new} --steps 0", "at least 1"),
         ("recover {small} -o {new} --seed 18446744073709551616", "under 2**63"),
+        ("recover {small} -o {new} --teacher ./moved", "--teacher names"),
         ("bench {small} --tokens 1k", "positive counts"),
     ],
 )

@@ -134,6 +134,14 @@ def test_a_copy_saves_its_own_weights_and_a_deleted_model_is_freed_at_once(check
     assert weight() is None
 
 
+def test_saving_over_a_checkpoint_in_other_shards_replaces_its_weights(checkpoint, copied):
+    model = blrinfer.load(checkpoint)
+    for shard_size in ("50kB", "1GB", "1GB", "100kB"):
+        model.model.norm.weight.detach().add_(1)
+        model.save_pretrained(copied, max_shard_size=shard_size)
+        assert torch.equal(tiny.logits(blrinfer.load(copied)), tiny.logits(model))
+
+
 def test_plot(run, checkpoint, tmp_path):
     assert run("inspect", checkpoint, "--plot", tmp_path / "ranks.png")[0] == 0
     assert len(Image.open(tmp_path / "ranks.png").getcolors(2**20)) > 50

@@ -37,6 +37,7 @@ def change(folder, files):
         ({"config.json": {"dtype": "float7"}}, "float7"),
         ({"config.json": {"output_attentions": True}}, "output_attentions"),
         ({"config.json": None, "adapter_config.json": "{}"}, "merge_and_unload"),
+        ({"adapter_config.json": "{}"}, "merge_and_unload"),
         ({"generation_config.json": '{"eos_token_id": [1, 5],}'}, "generation_config.json is not JSON"),
         ({"tokenizer.json": "{}"}, "cannot load the tokenizer"),
         ({"tokenizer.json": {"model": {"type": "Future"}}}, "cannot load the tokenizer"),
@@ -52,6 +53,18 @@ def test_a_broken_source_is_refused_before_the_work(files, message, run, source,
     code, _, err = run("compress", source, "-o", tmp_path / "out", *FLAGS)
     assert code == 1 and message in err.splitlines()[-1] and "Fit" not in err
     assert list(tmp_path.iterdir()) == [source]
+
+
+def test_a_model_object_with_an_adapter_is_refused():
+    model = tiny.model()
+    model.model.layers[0].mlp.adapter = type("LoraLayer", (torch.nn.Identity,), {"__module__": "peft.tuners.lora"})()
+    with pytest.raises(blrinfer.BlrinferError, match="merge_and_unload"):
+        blrinfer.compress(model, **tiny.QUICK)
+
+
+def test_a_checkpoint_in_a_subfolder(copied, checkpoint):
+    model = blrinfer.load(copied.parent, subfolder=copied.name)
+    assert torch.equal(tiny.logits(model), tiny.logits(blrinfer.load(checkpoint)))
 
 
 def test_a_checkpoints_damaged_config_is_named(run, copied, tmp_path):

@@ -173,3 +173,9 @@ def test_mistakes_with_modules_are_named(tmp_path):
         blrinfer.load(tmp_path)
     with pytest.raises(CheckpointError, match=r"2\.weight is missing"):
         blrinfer.load(tmp_path, like=nn.Sequential(*dense, nn.Linear(32, 32)))
+
+
+def test_a_data_loader_is_no_list_of_batches():
+    loader = torch.utils.data.DataLoader(torch.randn(16, 8), 4)
+    with pytest.raises(blrinfer.BlrinferError, match=r"list of them.*DataLoader"):
+        blrinfer.compress(torch.nn.Sequential(torch.nn.Linear(8, 8)), example_inputs=loader)

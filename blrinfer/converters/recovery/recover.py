@@ -113,6 +113,10 @@ def recover(
     if not teacher_name:
         raise BlrinferError(f"{folder} does not say which model it was made from; name that with --teacher")
     writing.check_destination(output, overwrite, source=folder, teacher=teacher_name, text=local_text(settings.text))
+    try:
+        teacher_skeleton = checkpoint.stored_skeleton(teacher_name)
+    except BlrinferError as error:
+        raise BlrinferError(f"the teacher, which --teacher names, cannot be opened: {error}") from error
     accelerator = _accelerator(pick_device(device), config)
     settings = _with_defaults(settings, config, accelerator.device.type == "cpu")
     assert settings.steps and settings.seq_len and settings.batch_size
@@ -127,7 +131,7 @@ def recover(
 
     tokenizer, model = checkpoint.load_tokenizer(folder), checkpoint.load(folder)
     room = room_on(accelerator.device, cap)
-    _require_memory(model, checkpoint.stored_skeleton(teacher_name), settings, room)
+    _require_memory(model, teacher_skeleton, settings, room)
     with held_to(room), opened(teacher_name) as teacher:
         if teacher.outline.get_input_embeddings().num_embeddings != model.get_input_embeddings().num_embeddings:
             raise BlrinferError(f"the teacher {teacher_name} has another vocabulary than {folder}")
