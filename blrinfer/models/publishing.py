@@ -43,12 +43,12 @@ class _Publisher:
     def _write(self, folder: Path, tags: Sequence[str], *args: Any, **kwargs: Any) -> None:
         model, preprocessor = self.model, self._preprocessor
         (plain := copy.copy(model)).generation_config = GenerationConfig()  # transformers may refuse the model's own
-        earlier = _written_at(single := folder / "model.safetensors")
+        earlier = _written_at(index := folder / "model.safetensors.index.json")
         type(model).save_pretrained(plain, folder, *args, **kwargs)
         if kwargs.get("is_main_process", True):
-            sharded = (folder / "model.safetensors.index.json").exists() and not kwargs.get("variant")
-            if sharded and earlier == _written_at(single):
-                single.unlink(missing_ok=True)  # transformers leaves it, and would load it in place of the new shards
+            if _written_at(index) not in (earlier, None):
+                # transformers leaves the file of an earlier save, and would load it in place of the new shards.
+                (folder / "model.safetensors").unlink(missing_ok=True)
             write_generation_config(model, folder)
             if preprocessor is None and model.name_or_path:
                 preprocessor = preprocessor_to_save(model.name_or_path)
