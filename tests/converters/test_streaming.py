@@ -92,9 +92,13 @@ def test_the_same_command_goes_on_and_gives_the_same_files(step, fault, run, den
 
 def test_a_kill_while_the_checkpoint_is_written(run, dense_folder, tmp_path):
     command = ("compress", dense_folder, "-o", tmp_path / "out", "--scratch-dir", tmp_path / "disk", *FLAGS)
-    kill = "import os, sys, blrinfer.cli, transformers as t; t.GenerationConfig.save_pretrained = lambda *_: os.kill(0 "
-    done = launch(sys.executable, "-c", kill + "+ os.getpid(), 9); blrinfer.cli.main(sys.argv[1:])", *command)
-    assert done.returncode == -signal.SIGKILL and not list(tmp_path.rglob("config.json"))
+    script = (
+        "import os, signal, sys, blrinfer.cli, blrinfer.models.writing as writing\n"
+        "writing.write_generation_config = lambda *_: os.kill(os.getpid(), signal.SIGKILL)\n"
+        "blrinfer.cli.main(sys.argv[1:])"
+    )
+    assert launch(sys.executable, "-c", script, *command).returncode == -signal.SIGKILL
+    assert list(tmp_path.rglob("model.safetensors")) and not list(tmp_path.rglob("config.json"))
     assert (tmp_path / "disk/out.unfinished/fit-1.step").exists()
     code, _, err = run(*command)
     assert code == 0 and "Going on" in err and "Survey" not in err
