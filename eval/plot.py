@@ -6,6 +6,8 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
 
+_LONE_POINT = {"marker": "x", "linestyle": "none", "markersize": 9, "zorder": 3}  # shows over another method's dot
+
 
 def _label(axes: Any, **labels: str) -> None:
     axes.set(**labels, ylabel="WikiText-2 perplexity", yscale="log")
@@ -34,7 +36,8 @@ def plot(rows: list[dict[str, Any]], path: Path) -> None:
             if own and method == "dense":
                 lines[method] = axes.axhline(own[0][1], color="black", linestyle=":")
             elif own:
-                (lines[method],) = axes.plot(*zip(*own, strict=True), "o-" if len(own) > 1 else "x", color=f"C{colour}")
+                mark = {"marker": "o"} if len(own) > 1 else _LONE_POINT
+                (lines[method],) = axes.plot(*zip(*own, strict=True), **mark, color=f"C{colour}")
         _label(axes, title=model.split("/")[1], xlabel="keep")
         # A ruined model would squeeze all the others together, so its figure stands at the top edge.
         found = [row for row in rows if row["model"] == model]
