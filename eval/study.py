@@ -9,6 +9,7 @@ import multiprocessing
 import re
 import tempfile
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -90,15 +91,20 @@ def work(args: argparse.Namespace, run: Run) -> dict[str, Any]:
     return scored(run, args.checkpoints / run.name, args.test, recover_seconds=round(time.monotonic() - start))
 
 
+def rows_of(args: argparse.Namespace, runs: list[Run]) -> Iterator[dict[str, Any]]:
+    """Recoveries start from the other runs' checkpoints. They go singly, as each samples in half the free memory."""
+    for late, workers in ((False, args.workers), (True, 1)):
+        with multiprocessing.get_context("spawn").Pool(workers) as pool:
+            yield from pool.imap_unordered(partial(work, args), [r for r in runs if (RECOVERED in r.method) == late])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--valid", required=True, help="the calibration text")
     parser.add_argument("--test", required=True, help="the text to measure on")
     parser.add_argument("--only", default="", help="a pattern for the names of the runs, such as gpt2-default-0.5")
     parser.add_argument("--again", action="store_true", help="repeat the runs that --out holds, and replace their rows")
-    parser.add_argument(
-        "--workers", type=int, default=1, help="runs that share the GPU, at up to 19 GB each; set OMP_NUM_THREADS too"
-    )
+    parser.add_argument("--workers", type=int, default=1, help="conversions to share the GPU; set OMP_NUM_THREADS too")
     parser.add_argument("--checkpoints", type=Path, help="a folder to keep the checkpoints in, and to reuse them from")
     parser.add_argument("--out", type=Path, default=Path(__file__).parent / "results" / "study.json")
     args = parser.parse_args()
@@ -106,15 +112,12 @@ def main() -> None:
     rows = json.loads(args.out.read_text())["rows"] if args.out.exists() else []
     done = set() if args.again else set(map(run_of, rows))
     runs = [run for run in RUNS if run not in done and re.search(args.only, run.name)]
-    context = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as folder, context.Pool(args.workers) as pool:
+    with tempfile.TemporaryDirectory() as folder:
         args.checkpoints = args.checkpoints or Path(folder)
-        # Recoveries start from the other runs' checkpoints, and need much more memory, so they come after.
-        for late in (False, True):
-            for row in pool.imap_unordered(partial(work, args), [r for r in runs if (RECOVERED in r.method) == late]):
-                print(row, flush=True)
-                rows = sorted([*(old for old in rows if run_of(old) != run_of(row)), row], key=run_of)
-                write_results(args.out, machine(), rows)
+        for row in rows_of(args, runs):
+            print(row, flush=True)
+            rows = sorted([*(old for old in rows if run_of(old) != run_of(row)), row], key=run_of)
+            write_results(args.out, machine(), rows)
     plot(rows, args.out.with_suffix(".png"))
 
 
