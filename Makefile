@@ -4,10 +4,13 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
+# Python compiles the few modules that are imported, and must keep them. Compiling all at installation takes minutes.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test lint demo
 
 test: $(VENV)/installed
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -22,5 +25,5 @@ demo: $(VENV)/installed
 
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
 	touch $@

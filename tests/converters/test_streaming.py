@@ -17,6 +17,7 @@ import transformers
 from safetensors.torch import load_file
 
 import blrinfer
+from blrinfer.cli import main
 from blrinfer.converters import planning, scratch
 from blrinfer.converters.blocks import watching
 from blrinfer.converters.settings import Settings
@@ -42,10 +43,12 @@ def launch(*command):
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=300)
 
 
-@pytest.fixture
-def reference(run, dense_folder, tmp_path_factory):
+@pytest.fixture(scope="module")
+def reference(dense_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("reference")
-    assert run("compress", dense_folder, "-o", folder, *FLAGS)[0] == 0
+    with pytest.raises(SystemExit) as stopped:
+        main([str(word) for word in ("compress", dense_folder, "-o", folder, *FLAGS)])
+    assert stopped.value.code == 0
     return folder
 
 
