@@ -20,10 +20,12 @@ lint: $(VENV)/installed
 # Without a GPU it calibrates on less text than the default, to end within ten minutes on two cores.
 demo: $(VENV)/installed
 	$(BIN)/blrinfer compress $(DEMO_MODEL) -o demo-model --overwrite \
-		$$($(BIN)/python -c "import torch; torch.cuda.is_available() or print('--samples 48 --seq-len 128')")
+		$$($(BIN)/python -c "import torch; torch.cuda.is_available() or print('--samples 40 --seq-len 128')")
 	$(BIN)/blrinfer generate demo-model --chat --prompt "What is gravity?" --max-new-tokens 60
 
+# uv unpacks torch in less than half of the time that pip takes.
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python $(VENV) --editable ".[dev]"
 	touch $@

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 
@@ -25,6 +26,10 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks the libraries' objects again
 
 
 @pytest.fixture(autouse=True)

@@ -15,15 +15,15 @@ from blrinfer.sizes import parse_size
 from tests import tiny
 
 
-@pytest.mark.parametrize("spare", [0, 10**9])
 @pytest.mark.parametrize("name", tiny.CONFIGS)
-def test_a_block_at_a_time_scores_as_whole_models_do(name, spare, tmp_path):
+def test_a_block_at_a_time_scores_as_whole_models_do(name, tmp_path):
     dense, windows = tiny.model(name), torch.randint(96, (7, 40))
     blrinfer.compress(dense, 0.5, **tiny.QUICK).save_pretrained(tmp_path)
-    room = Room(HOST, least_bytes([footprint(dense, HOST)] * 2, 40) + spare)
-    with opened(tmp_path) as model:
-        found = evaluate_within(room, [model, Streamed.of(dense)], windows)
-    assert found == pytest.approx(evaluate(blrinfer.load(tmp_path), windows, dense), rel=1e-5)
+    expected = evaluate(blrinfer.load(tmp_path), windows, dense)
+    for spare in (0, 10**9):
+        room = Room(HOST, least_bytes([footprint(dense, HOST)] * 2, 40) + spare)
+        with opened(tmp_path) as model:
+            assert evaluate_within(room, [model, Streamed.of(dense)], windows) == pytest.approx(expected, rel=1e-5)
 
 
 def test_blocks_are_let_go_as_the_next_ones_come(dense_folder, monkeypatch):

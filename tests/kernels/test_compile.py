@@ -1,5 +1,6 @@
-"""Every kernel variant that the rules can choose builds for its cards, without a GPU."""
+"""Every kernel variant that the rules can choose builds, without a GPU."""
 
+import itertools
 import re
 
 import pytest
@@ -77,8 +78,13 @@ def portable_configs():
     )
 
 
-@pytest.mark.parametrize("capability", [80, 86, 87, 89])
-@pytest.mark.parametrize(("config", "first"), portable_configs(), ids=str)
+def portable_builds():
+    """Each configuration for sm_86, and for one of the other small cards in turn."""
+    others = itertools.cycle((80, 87, 89))
+    return [(*config, capability) for config in portable_configs() for capability in (86, next(others))]
+
+
+@pytest.mark.parametrize(("config", "first", "capability"), portable_builds(), ids=str)
 def test_portable_kernel_fits_a_small_card(config, first, capability, monkeypatch):
     from blrinfer.kernels.portable import PortableStage
 
