@@ -17,10 +17,10 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Without a GPU it calibrates on less text than the default, to end within ten minutes on two cores.
+# Without a GPU it calibrates on less text than the default, to end in about ten minutes on two slow cores.
 demo: $(VENV)/installed
 	$(BIN)/blrinfer compress $(DEMO_MODEL) -o demo-model --overwrite \
-		$$($(BIN)/python -c "import torch; torch.cuda.is_available() or print('--samples 40 --seq-len 128')")
+		$$($(BIN)/python -c "import torch; torch.cuda.is_available() or print('--samples 48 --seq-len 128')")
 	$(BIN)/blrinfer generate demo-model --chat --prompt "What is gravity?" --max-new-tokens 60
 
 # uv unpacks torch in less than half of the time that pip takes.
