@@ -1,10 +1,14 @@
 """Tiny random models with a tokenizer, and a text for them."""
 
+import copy
+import functools
 import random
 
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+import blrinfer
 
 WORDS = [f"w{number}" for number in range(93)]
 _COMMON = {"vocab_size": 96, "bos_token_id": 0, "eos_token_id": 1, "initializer_range": 0.1}
@@ -56,6 +60,16 @@ def model(name="llama", dtype=torch.float32):
                 left, values, right = torch.linalg.svd(parameter, full_matrices=False)
                 parameter.copy_(left * (values * 0.95 ** torch.arange(len(values))) @ right)
     return built.to(dtype)
+
+
+@functools.cache
+def _compressed(name, dtype, structure):
+    return blrinfer.compress(model(name, dtype), 0.5, structure=structure, **QUICK)
+
+
+def compressed(name="llama", dtype=torch.float32, structure="auto"):
+    """The model at keep 0.5. Each is converted once in a process."""
+    return copy.deepcopy(_compressed(name, dtype, structure))
 
 
 def text(words=2000):

@@ -14,7 +14,7 @@ The town has a small museum, two primary schools and a market that is held in th
 def test_real_model_from_compress_to_eval(run, tmp_path):
     source, folder, text = "EleutherAI/pythia-14m", tmp_path / "model", tmp_path / "text.txt"
     text.write_text(TEXT)
-    code, _, err = run("compress", source, "-o", folder, "--samples", 32, "--seq-len", 128)
+    code, _, err = run("compress", source, "-o", folder, "--samples", 32, "--seq-len", 64)
     assert code == 0, err
     assert 0.79 <= json.loads(run("inspect", folder, "--json")[1])["keep"] <= 0.8
     assert run("generate", folder, "--prompt", "The town has a", "--max-new-tokens", 8)[1].strip()

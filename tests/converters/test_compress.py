@@ -119,7 +119,7 @@ def test_an_argument_of_the_wrong_type_is_named(wrong, dense_folder):
 def test_no_calibration_warns_and_is_worse():
     with pytest.warns(UserWarning, match="unusable"):
         blind = blrinfer.compress(tiny.model(), 0.5, calibration="none", **tiny.QUICK)
-    assert divergence(blind) > divergence(blrinfer.compress(tiny.model(), 0.5, **tiny.QUICK))
+    assert divergence(blind) > divergence(tiny.compressed())
 
 
 def test_dead_channels_zero_weights_outliers_and_few_tokens_give_a_finite_model():

@@ -54,9 +54,8 @@ def test_feedback_from_each_side_lowers_the_loss(shape):
 @pytest.mark.parametrize(("storage", "bits", "worse"), [("int8", 8.25, 1.1), ("fp8", 8, 1.5), ("int4", 4.5, 6)])
 @pytest.mark.parametrize(("name", "structure"), [("llama", "auto"), ("gpt2", "auto"), ("qwen2", "monarch")])
 def test_every_layer_takes_the_storage_and_loads_again(name, structure, storage, bits, worse, tmp_path):
-    options = {"structure": structure, **tiny.QUICK}
-    model = blrinfer.compress(tiny.model(name), 0.5, factor_dtype=storage, **options)
-    assert divergence(model) < worse * divergence(blrinfer.compress(tiny.model(name), 0.5, **options))
+    model = blrinfer.compress(tiny.model(name), 0.5, structure=structure, factor_dtype=storage, **tiny.QUICK)
+    assert divergence(model) < worse * divergence(tiny.compressed(name, structure=structure))
     model.save_pretrained(tmp_path)
     loaded, found = blrinfer.load(tmp_path), summarize(model)
     assert torch.equal(tiny.logits(loaded), tiny.logits(model)) and found["keep"] <= 0.5

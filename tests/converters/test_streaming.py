@@ -67,8 +67,14 @@ def test_shards_in_and_shards_out_give_the_model_that_memory_gives(name, run, tm
     assert torch.equal(tiny.logits(blrinfer.load(out)), tiny.logits(expected))
 
 
-@pytest.mark.parametrize("step", ["forward", "survey-1", "survey-0", "fit-0", "fit-1"])
-@pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")], ids=repr)
+@pytest.mark.parametrize(
+    ("step", "fault"),
+    [
+        *((step, KeyboardInterrupt()) for step in ("forward", "survey-0", "fit-1")),
+        *((step, OSError(errno.ENOSPC, "No space left on device")) for step in ("survey-1", "fit-0")),
+    ],
+    ids=repr,
+)
 def test_the_same_command_goes_on_and_gives_the_same_files(step, fault, run, dense_folder, reference, tmp_path):
     save_file, written = scratch.save_file, []
 

@@ -102,7 +102,7 @@ def test_recover_keeps_the_structure_and_lowers_the_divergence(structure, run, d
     ],
 )
 def test_bad_records_are_refused(structure, change, message, tmp_path):
-    blrinfer.compress(tiny.model(), 0.4, structure=structure, **tiny.QUICK).save_pretrained(tmp_path)
+    tiny.compressed(structure=structure).save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     next(iter(config["quantization_config"]["layers"].values())).update(change)
     (tmp_path / "config.json").write_text(json.dumps(config))

@@ -18,7 +18,7 @@ from tests import tiny
 @pytest.mark.parametrize("name", tiny.CONFIGS)
 def test_a_block_at_a_time_scores_as_whole_models_do(name, tmp_path):
     dense, windows = tiny.model(name), torch.randint(96, (7, 40))
-    blrinfer.compress(dense, 0.5, **tiny.QUICK).save_pretrained(tmp_path)
+    tiny.compressed(name).save_pretrained(tmp_path)
     expected = evaluate(blrinfer.load(tmp_path), windows, dense)
     for spare in (0, 10**9):
         room = Room(HOST, least_bytes([footprint(dense, HOST)] * 2, 40) + spare)

@@ -46,7 +46,7 @@ def test_all_load_in_a_new_process_and_keep_one_is_the_dense_model(tmp_path):
     for name in NAMES:
         dense = tiny.model(name)
         torch.testing.assert_close(tiny.logits(blrinfer.compress(dense, 1, **tiny.QUICK)), tiny.logits(dense))
-        (model := blrinfer.compress(dense, 0.6, **tiny.QUICK)).save_pretrained(tmp_path / name)
+        (model := tiny.compressed(name)).save_pretrained(tmp_path / name)
         expected[name] = tiny.logits(model)
     script = (
         "import sys, blrinfer, torch, transformers; from tests import tiny; root, *names = sys.argv[1:]; "

@@ -28,7 +28,7 @@ def python(code):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("name", tiny.CONFIGS)
 def test_saved_and_loaded_model_gives_the_same_logits(name, dtype, tmp_path):
-    model = blrinfer.compress(tiny.model(name, dtype), 0.5, **tiny.QUICK)
+    model = tiny.compressed(name, dtype)
     model.save_pretrained(tmp_path / "first", max_shard_size="40KB")
     assert len(list((tmp_path / "first").glob("*.safetensors"))) > 1
     blrinfer.load(tmp_path / "first").save_pretrained(tmp_path / "second")
@@ -56,7 +56,7 @@ def test_pipeline_and_cached_generation(checkpoint):
 
 
 def test_every_tensor_takes_the_type_asked_for(tmp_path):
-    blrinfer.compress(tiny.model("neox", torch.float16), 0.5, **tiny.QUICK).save_pretrained(tmp_path)
+    tiny.compressed("neox", torch.float16).save_pretrained(tmp_path)
     assert {p.dtype for p in blrinfer.load(tmp_path, dtype=torch.float32).parameters()} == {torch.float32}
 
 
