@@ -12,13 +12,14 @@ from blrinfer.errors import BlrinferError
 from blrinfer.models.card import card_text
 from blrinfer.models.checkpoint import preprocessor_to_save, skeleton
 from blrinfer.models.experts import experts_in
+from blrinfer.models.folder import EXPORTED, check_destination
 from blrinfer.models.layer import CompressedLinear
 from blrinfer.models.memory import HOST
 from blrinfer.models.modules import module_config
 from blrinfer.models.streaming import Streamed, named_tensors, opened
 from blrinfer.models.summary import inspect, tensor_bytes
 from blrinfer.models.walk import NEURON_ORDER, as_stored, bias_of, find_blocks, shape_of, weight_of
-from blrinfer.models.writing import EXPORTED, check_destination, save_streamed
+from blrinfer.models.writing import save_streamed
 
 
 def _spread(values: Tensor, places: Tensor, count: int, dim: int = 0) -> Tensor:

@@ -21,12 +21,12 @@ from blrinfer.formats.packing import Factors, pack
 from blrinfer.models.card import card_text, write_card
 from blrinfer.models.checkpoint import skeleton
 from blrinfer.models.checksums import header_for, sort_headers
+from blrinfer.models.folder import check_destination, staged
 from blrinfer.models.layer import BlastLinear, CompressedLinear, MonarchLinear
 from blrinfer.models.plugin import BlrinferConfig
 from blrinfer.models.records import FORMAT_VERSION
 from blrinfer.models.summary import inspect
 from blrinfer.models.walk import counted_layers, shape_of
-from blrinfer.models.writing import check_destination, staged
 
 _BLAST, _MONARCH = ("B", "C", "D"), ("blkdiag1", "blkdiag2")
 _BLAST_FIELDS = ("blast_rank", "blast_num_blocks", "target_modules", "indices", "precompute_matrix")

@@ -16,10 +16,11 @@ from blrinfer.eval.documents import local_text, pieces
 from blrinfer.models.card import card_text
 from blrinfer.models.checkpoint import load_complete, load_tokenizer
 from blrinfer.models.devices import pick_device
+from blrinfer.models.folder import check_destination
 from blrinfer.models.memory import held_to, room_on
 from blrinfer.models.streaming import opened
 from blrinfer.models.summary import inspect
-from blrinfer.models.writing import check_destination, check_savable, clear_staging, save, save_streamed
+from blrinfer.models.writing import check_savable, save, save_streamed
 from blrinfer.sizes import size
 from blrinfer.team import launched
 
@@ -75,7 +76,6 @@ def compress_to(
                     dense.with_split_experts(), tokenizer, settings, plan, scratch, progress and team.leads, team
                 )
                 if team.leads:
-                    clear_staging(output)
                     save_streamed(
                         result, tokenizer, card_text(result.config.quantization_config.report), output, overwrite
                     )

@@ -11,6 +11,7 @@ from huggingface_hub import ModelCardData
 from blrinfer.errors import explained
 from blrinfer.sizes import size
 
+CARD = "README.md"
 _MARK = "<!-- blrinfer writes this card again at each save. Remove this line to keep your changes. -->"
 _SETTINGS = ("structure", "grid", "factor_dtype", "max_size", "seed", "calibration", "calibration_windows")
 
@@ -51,8 +52,10 @@ def card_text(report: Mapping[str, Any], dense: bool = False, tags: Iterable[str
     return "\n\n".join(filter(None, sections)) + "\n"
 
 
+def is_users_card(folder: Path) -> bool:
+    """Return whether the folder has a README that someone else wrote, or took over by removing the mark."""
+    return (folder / CARD).exists() and _MARK not in (folder / CARD).read_text("utf-8", "replace")
+
+
 def write_card(folder: Path, text: str) -> None:
-    """A README that someone else has written stays."""
-    path = folder / "README.md"
-    if not path.exists() or _MARK in path.read_text("utf-8", "replace"):
-        path.write_text(text, "utf-8")
+    (folder / CARD).write_text(text, "utf-8")

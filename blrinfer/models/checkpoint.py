@@ -77,7 +77,8 @@ def load(model: Source, *, like: nn.Module | None = None, **kwargs: Any) -> Any:
         if unknown := kwargs.keys() - {"device_map", "dtype"}:
             raise BlrinferError(f"{min(unknown)} is for transformers models, and {model} holds another module")
         return load_module(Path(model), config, like, **kwargs)
-    options = {"trust_remote_code": _trusted.get(), **kwargs}
+    # By default, transformers 5.27 would fetch kernels from the hub for a GPU, and run them.
+    options = {"trust_remote_code": _trusted.get(), "use_kernels": "kernel_config" in kwargs, **kwargs}
     folder = Path(model, kwargs["subfolder"]) if kwargs.get("subfolder") and Path(model).is_dir() else model
     if "generation_config" not in kwargs and (file := Path(folder, "generation_config.json")).is_file():
         with explained(f"{file} is not JSON"):  # transformers would go on without it, and lose the tokens that stop it

@@ -15,6 +15,7 @@ from blrinfer.errors import BlrinferError, CheckpointError
 from blrinfer.models.card import card_text, write_card
 from blrinfer.models.checksums import header_for, sort_headers
 from blrinfer.models.devices import pick_device
+from blrinfer.models.folder import save_into
 from blrinfer.models.plugin import BlrinferConfig
 from blrinfer.models.records import swap_in
 from blrinfer.models.shards import check_shapes, stored_shapes
@@ -47,16 +48,16 @@ def _names_by_tensor(model: nn.Module) -> list[tuple[list[str], Tensor]]:
 
 
 def _save(model: Any, save_directory: Any) -> None:
-    """The config comes last, so a folder that is cut short never loads."""
-    folder = Path(save_directory)
+    save_into(Path(save_directory), partial(_write, model))
+
+
+def _write(model: Any, folder: Path) -> None:
     config = json.loads(model.to_json_string()) if is_dit(model) else {"_class_name": type(model).__name__}
     config.pop("_name_or_path", None)
     config["linear_layers"] = {name: source_shape_of(layer) for name, layer in counted_layers(model).items()}
     config["dtype"] = str(next(model.parameters()).dtype).removeprefix("torch.")
     config["quantization_config"] = model.quantization_config.to_dict()
     tensors = {names[0]: tensor.detach().to("cpu", copy=True).contiguous() for names, tensor in _names_by_tensor(model)}
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "config.json").unlink(missing_ok=True)
     save_file(tensors, folder / _WEIGHTS, header_for(tensors))
     sort_headers(folder)
     write_card(folder, card_text(model.quantization_config.report))

@@ -4,6 +4,7 @@ transformers' own leave out the tokenizer, and push an empty card.
 """
 
 import copy
+import glob
 import tempfile
 import weakref
 from collections.abc import Sequence
@@ -13,16 +14,12 @@ from typing import Any
 from huggingface_hub import HfApi
 from transformers import GenerationConfig
 
-from blrinfer.errors import BlrinferError
 from blrinfer.models.card import card_text, write_card
 from blrinfer.models.checkpoint import preprocessor_to_save
 from blrinfer.models.checksums import sort_headers
+from blrinfer.models.folder import save_into
 from blrinfer.models.plugin import BlrinferQuantizer
 from blrinfer.models.writing import write_generation_config
-
-
-def _written_at(file: Path) -> int | None:
-    return file.stat().st_mtime_ns if file.exists() else None
 
 
 class _Publisher:
@@ -43,12 +40,8 @@ class _Publisher:
     def _write(self, folder: Path, tags: Sequence[str], *args: Any, **kwargs: Any) -> None:
         model, preprocessor = self.model, self._preprocessor
         (plain := copy.copy(model)).generation_config = GenerationConfig()  # transformers may refuse the model's own
-        earlier = _written_at(index := folder / "model.safetensors.index.json")
         type(model).save_pretrained(plain, folder, *args, **kwargs)
         if kwargs.get("is_main_process", True):
-            if _written_at(index) not in (earlier, None):
-                # transformers leaves the file of an earlier save, and would load it in place of the new shards.
-                (folder / "model.safetensors").unlink(missing_ok=True)
             write_generation_config(model, folder)
             if preprocessor is None and model.name_or_path:
                 preprocessor = preprocessor_to_save(model.name_or_path)
@@ -58,30 +51,32 @@ class _Publisher:
             write_card(folder, card_text(model.config.quantization_config.report, tags=tags))
 
     def save_pretrained(self, save_directory: Any, *args: Any, push_to_hub: bool = False, **kwargs: Any) -> None:
-        if (folder := Path(save_directory)).is_file():
-            raise BlrinferError(f"{folder} is a file; choose a folder")
-        hub = {name: kwargs.pop(name) for name in _HUB_OPTIONS if name in kwargs}
-        self._write(folder, (), *args, **kwargs)
-        if push_to_hub:
-            _upload(folder, hub.pop("repo_id", folder.name), **hub)
+        folder, hub = Path(save_directory), {name: kwargs.pop(name) for name in _HUB_OPTIONS if name in kwargs}
+        written = save_into(folder, lambda new: self._write(new, (), *args, **kwargs))
+        if push_to_hub and written:
+            _upload(folder, written, hub.pop("repo_id", folder.name), **hub)
 
     def push_to_hub(
         self, repo_id: str, *, max_shard_size: Any = "50GB", tags: Sequence[str] | None = None, **hub: Any
     ) -> Any:
         with tempfile.TemporaryDirectory() as folder:
-            self._write(Path(folder), tags or (), max_shard_size=max_shard_size)
-            return _upload(Path(folder), repo_id, **hub)
+            written = save_into(Path(folder), lambda new: self._write(new, tags or (), max_shard_size=max_shard_size))
+            return _upload(Path(folder), written, repo_id, **hub)
 
 
 _HUB_OPTIONS = ("repo_id", "private", "token", "revision", "create_pr", "commit_message", "commit_description")
 
 
-def _upload(folder: Path, repo_id: str, private: bool | None = None, token: Any = None, **commit: Any) -> Any:
+def _upload(
+    folder: Path, names: set[str], repo_id: str, private: bool | None = None, token: Any = None, **commit: Any
+) -> Any:
     hub = HfApi(token=token)
     repo_id = hub.create_repo(repo_id, private=private, exist_ok=True).repo_id
     if commit.get("revision") and not commit["revision"].startswith("refs/pr"):
         hub.create_branch(repo_id, branch=commit["revision"], exist_ok=True)
-    return hub.upload_folder(repo_id=repo_id, folder_path=folder, **commit)
+    return hub.upload_folder(
+        repo_id=repo_id, folder_path=folder, allow_patterns=sorted(map(glob.escape, names)), **commit
+    )
 
 
 def publishable(model: Any, preprocessor: Any = None) -> Any:

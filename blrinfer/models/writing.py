@@ -1,100 +1,23 @@
 """Writing a checkpoint so that a failure leaves nothing half done."""
 
-import glob
 import json
-import os
-import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
 
-from blrinfer.errors import BlrinferError, CannotWrite, explained
+from blrinfer.errors import explained
 from blrinfer.models.card import write_card
 from blrinfer.models.checksums import header_for, sort_headers
+from blrinfer.models.folder import staged
 from blrinfer.models.memory import HOST
-from blrinfer.models.opening import Source
-from blrinfer.models.records import METHOD
 from blrinfer.models.streaming import Streamed
 
-EXPORTED = "exported_by_blrinfer"  # a field of the config, by which --overwrite knows a dense output
 _SHARD_BYTES = 2**27  # a shard ends with the block that takes it past this
-# What a model and its tokenizer are saved as, and what the hub's client and file browsers leave beside them.
-_REPLACEABLE = (
-    *("*.safetensors", "*.json", "*.jinja", "*.model", "*.tiktoken", "*.py", "README.md", "merges.txt", "vocab.*"),
-    *("additional_chat_templates", "__pycache__", ".cache", ".gitattributes", ".DS_Store"),
-)
-
-
-def _is_output(folder: Path) -> bool:
-    try:
-        config = json.loads((folder / "config.json").read_text("utf-8"))
-        return (
-            config["quantization_config"]["quant_method"] == METHOD
-            if "quantization_config" in config
-            else config[EXPORTED]
-        )
-    except (OSError, ValueError, KeyError, TypeError):
-        return False
-
-
-def check_destination(folder: Path, overwrite: bool, **inputs: Source | None) -> None:
-    """Refuse a destination that `save` would refuse, or that would replace an input, before the work is done."""
-    for name, path in inputs.items():
-        if path is not None and Path(path).exists() and Path(path).resolve().is_relative_to(folder.resolve()):
-            raise BlrinferError(f"{folder} holds the {name}; choose another folder for the output")
-    if folder.exists() and not folder.is_dir():
-        raise BlrinferError(f"{folder} is a file; choose a folder for the output")
-    if Path.cwd().is_relative_to(folder.resolve()):
-        raise BlrinferError(f"{folder} holds the working directory; choose a new folder for the output")
-    if folder.is_dir() and any(folder.iterdir()):
-        if not _is_output(folder):
-            raise BlrinferError(f"{folder} is not empty and is no blrinfer checkpoint; choose another folder")
-        if not overwrite:
-            raise BlrinferError(f"{folder} already holds a checkpoint; pass --overwrite to replace it")
-        if others := [path.name for path in folder.iterdir() if not any(map(path.match, _REPLACEABLE))]:
-            raise BlrinferError(f"{folder} also holds {min(others)}, which --overwrite would delete; move that out")
-    parent = next(path for path in folder.resolve().parents if path.exists())
-    if not parent.is_dir() or not os.access(parent, os.W_OK):
-        raise BlrinferError(f"cannot write {folder}: {parent} is not a writable folder")
-
-
-def _staging_prefix(folder: Path) -> str:
-    return f".{folder.name}.blrinfer-"
-
-
-def clear_staging(folder: Path) -> None:
-    """Remove what a killed run had half written for this folder. An earlier checkpoint that it had moved stays."""
-    folder = folder.resolve()
-    for staging in folder.parent.glob(f"{glob.escape(_staging_prefix(folder))}*"):
-        if not (staging / "old").exists():
-            shutil.rmtree(staging)
-
-
-@contextmanager
-def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
-    """A path beside the destination to write to. The result moves into place only once it is whole."""
-    check_destination(folder, overwrite)
-    folder = folder.resolve()
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    staging = Path(tempfile.mkdtemp(prefix=_staging_prefix(folder), dir=folder.parent))
-    try:
-        yield staging / "new"
-        if folder.exists():
-            folder.rename(staging / "old")
-        (staging / "new").rename(folder)
-    except (OSError, SafetensorError) as error:
-        raise CannotWrite(f"cannot write {folder}: {error}") from error
-    finally:
-        if (staging / "old").exists() and not folder.exists():
-            (staging / "old").rename(folder)
-        shutil.rmtree(staging)
 
 
 def save(model: Any, folder: Path, overwrite: bool) -> None:

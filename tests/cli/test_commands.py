@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -30,12 +31,42 @@ def test_output_is_replaced_only_when_asked_and_only_if_it_is_ours(run, dense_fo
     assert (tmp_path / "notes.txt").read_text() == "mine"
 
 
-@pytest.mark.parametrize("name", ["recipe.toml", ".git/HEAD", "recovered/config.json"])
-def test_overwrite_deletes_nothing_of_the_users(name, run, dense_folder, copied):
-    (copied / name).parent.mkdir(exist_ok=True)
-    (copied / name).write_text("mine")
+@pytest.mark.parametrize("manifest", [True, False])
+def test_overwrite_removes_only_what_blrinfer_wrote(manifest, run, dense_folder, checkpoint, tmp_path):
+    """Checkpoints of the first release have no manifest."""
+    blrinfer.load(checkpoint).save_pretrained(out := tmp_path / "out", max_shard_size="60kB")
+    if not manifest:
+        (out / "blrinfer_files.json").unlink()
+    mine = {"my-lora.safetensors", "vocab.csv", ".gitattributes", "README.md", "notes.json", "run.py", ".git/HEAD"}
+    for name in (mine := mine | {"recovered/config.json"}):
+        (out / name).parent.mkdir(exist_ok=True)
+        (out / name).write_text("mine")
+    assert run("compress", dense_folder, "-o", out, "--overwrite", *QUICK)[0] == 0
+    assert all((out / name).read_text() == "mine" for name in mine)
+    left = {path.relative_to(out).as_posix() for path in out.rglob("*") if path.is_file()}
+    assert left == mine | {path.name for path in checkpoint.iterdir()}
+    assert json.loads(run("inspect", out, "--json", "--verify")[1])["keep"] > 0.79
+
+
+def test_overwrite_neither_replaces_nor_adopts_a_file_of_the_users(run, dense_folder, copied):
+    (copied / "chat_template.jinja").write_text("mine")
     code, _, err = run("compress", dense_folder, "-o", copied, "--overwrite", *QUICK)
-    assert code == 1 and f"also holds {name.split('/')[0]}" in err and (copied / name).read_text() == "mine"
+    assert code == 1 and "holds your chat_template.jinja" in err and "Fit" not in err
+    assert (copied / "chat_template.jinja").read_text() == "mine"
+
+
+def test_a_replacement_that_is_cut_short_never_loads_and_can_be_finished(run, dense_folder, copied, monkeypatch):
+    def replace(path, target, replace=Path.replace):
+        if target == copied / "tokenizer.json":
+            raise KeyboardInterrupt
+        return replace(path, target)
+
+    command = ("compress", dense_folder, "-o", copied, "--overwrite", *QUICK)
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", replace)
+        assert run(*command)[0] != 0
+    assert "no config.json" in run("inspect", copied)[2]
+    assert run(*command)[0] == 0 and run("inspect", copied, "--verify")[0] == 0
 
 
 def test_overwrite_deletes_no_input(run, checkpoint, dense_folder, copied):

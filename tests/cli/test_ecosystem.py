@@ -13,6 +13,7 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import ModelCard
+from huggingface_hub.utils import filter_repo_objects
 from PIL import Image
 
 import blrinfer
@@ -102,10 +103,13 @@ def test_a_users_text_stays_text_in_the_card():
 
 
 @pytest.mark.parametrize("way", ["compressed", "loaded", "copied", "saved"])
-def test_push_to_hub_sends_a_whole_checkpoint(way, run, checkpoint, dense_folder, tmp_path, monkeypatch):
-    def upload_folder(repo_id, folder_path, **options):
+def test_push_to_hub_sends_a_whole_checkpoint_and_nothing_else(
+    way, run, checkpoint, dense_folder, tmp_path, monkeypatch
+):
+    def upload_folder(repo_id, folder_path, allow_patterns, **options):
         assert (repo_id, options) == ("me/small", {"commit_message": "First"})
-        assert {file.name for file in folder_path.iterdir()} == {file.name for file in checkpoint.iterdir()}
+        uploaded = filter_repo_objects([file.name for file in folder_path.iterdir()], allow_patterns=allow_patterns)
+        assert set(uploaded) == {file.name for file in checkpoint.iterdir()}
         assert (folder_path / "README.md").read_text() == (checkpoint / "README.md").read_text()
         sent.append(run("inspect", folder_path, "--verify")[0])
 
@@ -115,6 +119,9 @@ def test_push_to_hub_sends_a_whole_checkpoint(way, run, checkpoint, dense_folder
     monkeypatch.setattr(publishing, "HfApi", lambda token: hub)
     sent = []
     if way == "saved":
+        (tmp_path / "small").mkdir()
+        for name in ("notes.env", "my-lora.safetensors"):
+            (tmp_path / "small" / name).write_text("mine")
         blrinfer.load(checkpoint).save_pretrained(tmp_path / "small", push_to_hub=True, commit_message="First")
     else:
         model = blrinfer.compress(dense_folder, 0.5, **tiny.QUICK) if way == "compressed" else blrinfer.load(checkpoint)

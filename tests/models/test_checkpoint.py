@@ -60,6 +60,14 @@ def test_every_tensor_takes_the_type_asked_for(tmp_path):
     assert {p.dtype for p in blrinfer.load(tmp_path, dtype=torch.float32).parameters()} == {torch.float32}
 
 
+def test_a_load_asks_for_no_kernels_from_the_hub_unless_the_caller_does(checkpoint, dense_folder, monkeypatch):
+    asked = []
+    monkeypatch.setattr(transformers.PreTrainedModel, "set_use_kernels", lambda _, use, *__: asked.append(use))
+    for folder, options in ((checkpoint, {}), (dense_folder, {}), (checkpoint, {"use_kernels": True})):
+        blrinfer.load(folder, **options)
+    assert asked == [False, False, True]
+
+
 def test_model_without_its_head(checkpoint):
     tokens = torch.tensor([[0, 8, 9]])
     base, whole = transformers.AutoModel.from_pretrained(checkpoint), blrinfer.load(checkpoint)

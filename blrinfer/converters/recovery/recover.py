@@ -25,6 +25,7 @@ from blrinfer.eval.documents import local_text
 from blrinfer.eval.text import source_name, window_length
 from blrinfer.models import checkpoint, writing
 from blrinfer.models.devices import bfloat16_pays, pick_device
+from blrinfer.models.folder import check_destination
 from blrinfer.models.footprint import footprint
 from blrinfer.models.memory import LIBRARY_BYTES, Room, held_to, room_on
 from blrinfer.models.publishing import publishable
@@ -112,7 +113,7 @@ def recover(
     teacher_name = teacher_name or report.get("source")
     if not teacher_name:
         raise BlrinferError(f"{folder} does not say which model it was made from; name that with --teacher")
-    writing.check_destination(output, overwrite, source=folder, teacher=teacher_name, text=local_text(settings.text))
+    check_destination(output, overwrite, source=folder, teacher=teacher_name, text=local_text(settings.text))
     try:
         teacher_skeleton = checkpoint.stored_skeleton(teacher_name)
     except BlrinferError as error:

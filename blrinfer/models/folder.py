@@ -1,0 +1,131 @@
+"""A checkpoint's folder: which of its files blrinfer wrote, and replacing those files and no others."""
+
+import glob
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from blrinfer.errors import BlrinferError, CannotWrite
+from blrinfer.models.card import CARD, is_users_card
+from blrinfer.models.records import METHOD
+
+MANIFEST = "blrinfer_files.json"  # a list of the files that blrinfer wrote
+EXPORTED = "exported_by_blrinfer"  # a field in the config of a dense export
+WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+
+_CONFIG = "config.json"
+# What every save writes. A checkpoint without a manifest is taken to own these, and its weights.
+_STANDARD = {_CONFIG, "generation_config.json", "preprocessor_config.json", "chat_template.jinja", CARD}
+_STANDARD |= {"tokenizer.json", "tokenizer_config.json"}
+# Loaders read these too, so one that is left over would become part of the next model.
+_ALSO_LOADED = {"added_tokens.json", "special_tokens_map.json", "adapter_config.json"}
+
+
+def _files(folder: Path) -> set[str]:
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir()}
+
+
+def _has_our_config(folder: Path) -> bool:
+    with suppress(OSError, ValueError, AttributeError):
+        config = json.loads((folder / _CONFIG).read_text("utf-8"))
+        return config.get(EXPORTED) or config.get("quantization_config", {}).get("quant_method") == METHOD
+    return False
+
+
+def _own_files(folder: Path) -> set[str]:
+    """Return the relative paths of the files in the folder that blrinfer wrote."""
+    present = _files(folder)
+    try:
+        listed = {MANIFEST, *json.loads((folder / MANIFEST).read_text("utf-8"))}
+    except (OSError, ValueError, TypeError):
+        listed = {*_STANDARD, MANIFEST, *filter(WEIGHTS.fullmatch, present)} if _has_our_config(folder) else set()
+    return (listed & present) - ({CARD} if is_users_card(folder) else set())
+
+
+def check_destination(folder: Path, overwrite: bool, **inputs: str | os.PathLike[str] | None) -> None:
+    """Refuse an output folder that cannot be written or that holds an input, before any work is done."""
+    for name, path in inputs.items():
+        if path is not None and Path(path).exists() and Path(path).resolve().is_relative_to(folder.resolve()):
+            raise BlrinferError(f"{folder} holds the {name}; choose another folder for the output")
+    if folder.exists() and not folder.is_dir():
+        raise BlrinferError(f"{folder} is a file; choose a folder for the output")
+    if Path.cwd().is_relative_to(folder.resolve()):
+        raise BlrinferError(f"{folder} holds the working directory; choose a new folder for the output")
+    if folder.is_dir() and any(folder.iterdir()):
+        # Without a config, a manifest marks a replacement that was cut short.
+        if not (own := _own_files(folder)) or ((folder / _CONFIG).exists() and not _has_our_config(folder)):
+            raise BlrinferError(f"{folder} is not empty and is no blrinfer checkpoint; choose another folder")
+        if not overwrite:
+            raise BlrinferError(f"{folder} already holds a checkpoint; pass --overwrite to replace it")
+        for name in sorted(_files(folder) - own - {CARD}):
+            if name in _STANDARD | _ALSO_LOADED or WEIGHTS.fullmatch(name):
+                raise BlrinferError(f"{folder} holds your {name}, which would be read as the new model's; move it out")
+    parent = next(path for path in folder.resolve().parents if path.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise BlrinferError(f"cannot write {folder}: {parent} is not a writable folder")
+
+
+def _write_manifest(path: Path, names: set[str]) -> None:
+    path.write_text(json.dumps(sorted(names - {MANIFEST}), indent=2), "utf-8")
+
+
+def _install(new: Path, folder: Path, stale: set[str]) -> set[str]:
+    """Move a whole checkpoint's files into the folder, delete the `stale` ones, and return the names written.
+
+    The config is deleted first and arrives last, so a mixture of two checkpoints never loads.
+    """
+    names, earlier = _files(new) - ({CARD} if is_users_card(folder) else set()), _own_files(folder)
+    _write_manifest(new / MANIFEST, names | earlier)
+    if not folder.exists():
+        new.rename(folder)
+        return names | {MANIFEST}
+    (new / MANIFEST).replace(folder / MANIFEST)
+    for name in (_CONFIG, *stale - {MANIFEST}):
+        (folder / name).unlink(missing_ok=True)
+    for name in sorted(names, key=_CONFIG.__eq__):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (new / name).replace(folder / name)
+    _write_manifest(new / MANIFEST, names | (earlier - stale))
+    (new / MANIFEST).replace(folder / MANIFEST)
+    return names | {MANIFEST}
+
+
+def save_into(folder: Path, write: Callable[[Path], None]) -> set[str]:
+    """Put what `write` saves into any folder, as `save_pretrained` does, and return the names written."""
+    if folder.is_file():
+        raise BlrinferError(f"{folder} is a file; choose a folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".blrinfer-", dir=folder) as new:
+        write(Path(new))
+        if not (names := _files(Path(new))):  # as in every process of a distributed run but the first
+            return names
+        # A single file of an earlier save would be loaded in place of new shards.
+        stale = set(filter(WEIGHTS.fullmatch, _files(folder))) if any(map(WEIGHTS.fullmatch, names)) else set()
+        return _install(Path(new), folder, stale)
+
+
+@contextmanager
+def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
+    """Yield a hidden path to write a checkpoint to. Once it is whole, it replaces the one in `folder`."""
+    check_destination(folder, overwrite)
+    folder = folder.resolve()
+    prefix = f".{folder.name}.blrinfer-"
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        for left in folder.parent.glob(f"{glob.escape(prefix)}*"):  # by a run that was killed
+            if not (left / "old").exists():  # where an earlier release put the checkpoint that it was replacing
+                shutil.rmtree(left)
+        with tempfile.TemporaryDirectory(prefix=prefix, dir=folder.parent) as staging:
+            yield (new := Path(staging, "new"))
+            if clash := (_files(new) & _files(folder)) - (own := _own_files(folder)) - {CARD}:
+                raise CannotWrite(f"{folder} holds your {min(clash)}, and so does the new model; move yours out")
+            _install(new, folder, own)
+    except (OSError, SafetensorError) as error:
+        raise CannotWrite(f"cannot write {folder}: {error}") from error
