@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from blrinfer.errors import BlrinferError, CheckpointError
-from blrinfer.models.registration import register_with_transformers as _register
+from blrinfer.integrations.transformers.registration import register_with_transformers as _register
 
 if TYPE_CHECKING:
     from blrinfer.converters.compress import compress
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from blrinfer.linalg.product import GemmAnalysis, analyze_gemm, gemm, gemm_workspace
     from blrinfer.linalg.recompress import gemm_compressed
     from blrinfer.linalg.workspace import GemmWorkspace
-    from blrinfer.models.checkpoint import load
+    from blrinfer.models.checkpoint.load import load
 
 __all__ = [
     "BlrinferError",
@@ -34,7 +34,7 @@ __all__ = [
 # torch and transformers take seconds to import, which `blrinfer --help` should not wait for.
 _HOMES = {
     "compress": "converters.compress",
-    "load": "models.checkpoint",
+    "load": "models.checkpoint.load",
     "TLRMatrix": "linalg.matrix",
     "gemm": "linalg.product",
     "analyze_gemm": "linalg.product",

@@ -9,6 +9,7 @@ import argparse
 import json
 import multiprocessing
 import re
+import sys
 import tempfile
 import time
 from contextlib import redirect_stdout, suppress
@@ -16,11 +17,13 @@ from pathlib import Path
 from sys import stderr
 from typing import Any
 
+sys.path.append(str(Path(__file__).parents[1]))  # for workbench/
+
 import torch
 import transformers
 
 from blrinfer.cli import main as command
-from blrinfer.eval.synthetic import one_word_tokenizer
+from workbench.synthetic import one_word_tokenizer
 
 
 def write_model(args: argparse.Namespace, blocks: int, folder: Path) -> None:

@@ -8,6 +8,7 @@ Embeddings stay in bfloat16 in every run. NF4 needs bitsandbytes, and the two ba
 import argparse
 import json
 import re
+import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,18 +16,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+sys.path.append(str(Path(__file__).parents[1]))  # for workbench/
+
 import torch
 from plot import plot_sizes
 from torch import Tensor
 
 from blrinfer.converters.settings import Settings
 from blrinfer.converters.to_folder import compress_to
-from blrinfer.eval.protocol import measure
-from blrinfer.eval.results import machine, write_results
-from blrinfer.models.checkpoint import load, load_tokenizer
+from blrinfer.eval.perplexity import measure
+from blrinfer.models.checkpoint.load import load, load_tokenizer
+from blrinfer.models.checkpoint.summary import inspect
 from blrinfer.models.devices import pick_device
-from blrinfer.models.summary import inspect
-from blrinfer.models.walk import counted_layers
+from blrinfer.models.layers import target_layers
+from workbench.results import machine, write_results
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 GROUP = 64  # weights, which share 32 bits of scale and offset in both baselines
@@ -62,7 +65,7 @@ OURS = {
 def work(run: tuple[str, float], args: argparse.Namespace, folder: Path) -> dict[str, Any]:
     """`bits` count all that the weights' files hold for the blocks' linear layers, for each dense weight."""
     model, (method, setting) = load(MODEL), run
-    layers = counted_layers(model).values()
+    layers = target_layers(model).values()
     weights = sum(layer.weight.numel() for layer in layers)
     outside = sum(parameter.nbytes for parameter in model.parameters()) - 2 * weights
     tokenizer = sum(Path(file).stat().st_size for file in load_tokenizer(MODEL).save_pretrained(folder / "baseline"))

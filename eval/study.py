@@ -7,6 +7,7 @@ import argparse
 import json
 import multiprocessing
 import re
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+sys.path.append(str(Path(__file__).parents[1]))  # for workbench/
+
 import torch
 from plot import plot
 
@@ -22,10 +25,10 @@ from blrinfer.converters.recovery.recover import recover
 from blrinfer.converters.recovery.settings import Recovery
 from blrinfer.converters.settings import Method, Settings
 from blrinfer.converters.to_folder import compress_to
-from blrinfer.eval.protocol import measure
-from blrinfer.eval.results import machine, write_results
+from blrinfer.eval.perplexity import measure
 from blrinfer.formats.grid import Grid
-from blrinfer.models.summary import inspect
+from blrinfer.models.checkpoint.summary import inspect
+from workbench.results import machine, write_results
 
 SMALL, GPT2, LARGER = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M"
 METHODS = {

@@ -7,24 +7,28 @@ import argparse
 import math
 import os
 import statistics
+import sys
 from collections.abc import Callable
 from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
+sys.path.append(str(Path(__file__).parents[1]))  # for workbench/
+
 import torch
 from layers import GRIDS, LLAMA_3_8B, copies_for, layout_of
 from torch import Tensor
 from torch.nn.functional import linear
 
-from blrinfer.eval.results import machine, write_results
-from blrinfer.eval.roofline import measure_ceilings, tlr_work
-from blrinfer.eval.synthetic import random_matrix
-from blrinfer.eval.timing import captured, time_in_turn
+from blrinfer.eval.timing import time_in_turn
 from blrinfer.formats.layout import TLRLayout
 from blrinfer.kernels.dispatch import plan_for
 from blrinfer.kernels.linear import tlr_linear
+from workbench.graphs import captured
+from workbench.results import machine, write_results
+from workbench.roofline import measure_ceilings, tlr_work
+from workbench.synthetic import random_matrix
 
 DTYPE, DEVICE = torch.bfloat16, torch.device("cuda", 0)
 # `torch` is the back end that makes one cuBLAS call for each strip or panel.

@@ -8,10 +8,13 @@ The largest cases need 65 GB of GPU memory.
 import argparse
 import math
 import re
+import sys
 import time
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
+
+sys.path.append(str(Path(__file__).parents[1]))  # for workbench/
 
 import torch
 from gemm_baseline import AccumulateLoop
@@ -20,8 +23,9 @@ from torch import Tensor
 
 import blrinfer
 from blrinfer import TLRMatrix
-from blrinfer.eval.results import machine, write_results
-from blrinfer.eval.timing import captured, time_in_turn
+from blrinfer.eval.timing import time_in_turn
+from workbench.graphs import captured
+from workbench.results import machine, write_results
 
 DEVICE = torch.device("cuda", 0)
 TOLERANCE = {torch.float32: 5e-6, torch.float16: 1e-3, torch.bfloat16: 8e-3}

@@ -1,10 +1,14 @@
 """The layers that the benchmark and the tuner time."""
 
 import math
+import sys
+from pathlib import Path
 
-from blrinfer.eval.synthetic import varied_layout
+sys.path.append(str(Path(__file__).parents[1]))  # for workbench/
+
 from blrinfer.formats.grid import Grid
 from blrinfer.formats.layout import TLRLayout
+from workbench.synthetic import varied_layout
 
 LLAMA_3_8B = ((4096, 4096), (14336, 4096), (4096, 14336))  # (out, in)
 GRIDS = ("strips:4", "2x2", "4x4", "pivoted")

@@ -5,19 +5,23 @@ python kernels/quantized_bench.py --out kernels/results/quantized.json
 
 import argparse
 import statistics
+import sys
 from functools import partial
 from itertools import product
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).parents[1]))  # for workbench/
+
 import torch
 from layers import LLAMA_3_8B, copies_for, layout_of
 
-from blrinfer.eval.results import machine, write_results
-from blrinfer.eval.synthetic import random_codes, random_matrix
-from blrinfer.eval.timing import captured, time_in_turn
+from blrinfer.eval.timing import time_in_turn
 from blrinfer.formats.layout import TLRLayout
 from blrinfer.formats.quantized import FLOAT, STORAGES, bytes_a_value
-from blrinfer.models.layer import TLRLinear
+from blrinfer.models.linear import TLRLinear
+from workbench.graphs import captured
+from workbench.results import machine, write_results
+from workbench.synthetic import random_codes, random_matrix
 
 DTYPE, DEVICE = torch.bfloat16, torch.device("cuda", 0)
 

@@ -8,25 +8,29 @@ Monarch has interleaved outputs, as the original code does. TLR is four strips o
 import argparse
 import re
 import statistics
+import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+sys.path.append(str(Path(__file__).parents[1]))  # for workbench/
+
 import torch
 from layers import copies_for
 from torch import Tensor
 
-from blrinfer.eval.results import machine, write_results
-from blrinfer.eval.roofline import Work, blast_work, measure_ceilings, tlr_work
-from blrinfer.eval.synthetic import monarch_layout, random_blast, random_matrix, varied_layout
-from blrinfer.eval.timing import captured, time_in_turn
+from blrinfer.eval.timing import time_in_turn
 from blrinfer.formats.blast import BlastLayout
 from blrinfer.formats.grid import Grid
 from blrinfer.formats.layout import TLRLayout
 from blrinfer.kernels import reference
 from blrinfer.kernels.plan import stages
-from blrinfer.models.layer import BlastLinear, TLRLinear
+from blrinfer.models.linear import BlastLinear, TLRLinear
+from workbench.graphs import captured
+from workbench.results import machine, write_results
+from workbench.roofline import Work, blast_work, measure_ceilings, tlr_work
+from workbench.synthetic import monarch_layout, random_blast, random_matrix, varied_layout
 
 DTYPE, DEVICE = torch.bfloat16, torch.device("cuda", 0)
 Call = Callable[[Tensor], Tensor]

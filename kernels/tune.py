@@ -9,23 +9,27 @@ at the best found so far.
 import argparse
 import multiprocessing
 import os
+import sys
 from collections.abc import Iterable
 from functools import partial
 from itertools import product
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).parents[1]))  # for workbench/
+
 import torch
 from layers import GRIDS, LLAMA_3_8B, copies_for, layout_of
 from torch import Tensor
 
-from blrinfer.eval.results import machine, write_results
-from blrinfer.eval.synthetic import random_matrix
-from blrinfer.eval.timing import captured, time_in_turn
+from blrinfer.eval.timing import time_in_turn
 from blrinfer.kernels import tuning
 from blrinfer.kernels.dispatch import Plan, card_of, route_for
 from blrinfer.kernels.launch import Variant
 from blrinfer.kernels.tables import JOB_WIDTHS
 from blrinfer.kernels.tuning import Config, HopperConfig, PortableConfig
+from workbench.graphs import captured
+from workbench.results import machine, write_results
+from workbench.synthetic import random_matrix
 
 Pair = tuple[Config, Config]
 DEVICE, DTYPE = torch.device("cuda", 0), torch.bfloat16

@@ -10,12 +10,12 @@ import os
 import torch
 
 import blrinfer
-from blrinfer.eval.quality import evaluate
-from blrinfer.eval.text import read_windows
+from blrinfer.data.text import read_windows
+from blrinfer.eval.scores import evaluate
 from blrinfer.kernels.dispatch import BACKENDS
 from blrinfer.models import generation
-from blrinfer.models.checkpoint import load_tokenizer
-from blrinfer.models.summary import inspect
+from blrinfer.models.checkpoint.load import load_tokenizer
+from blrinfer.models.checkpoint.summary import inspect
 
 
 def main() -> None:

@@ -8,21 +8,24 @@ Each model has a process of its own, so that they compile side by side. They are
 import argparse
 import multiprocessing
 import statistics
+import sys
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+sys.path.append(str(Path(__file__).parents[1]))  # for workbench/
+
 import torch
 from shapes import LLAMA_3_8B, build
 from torch import Tensor
 
-from blrinfer.eval.results import machine, write_results
 from blrinfer.eval.speed import DECODE_PROMPT, DECODE_STEPS, decode, peak_bytes, prefill, random_tokens
 from blrinfer.eval.timing import time_in_turn
-from blrinfer.models.summary import summarize
-from blrinfer.models.walk import compressed_layers
+from blrinfer.models.checkpoint.summary import summarize
+from blrinfer.models.layers import compressed_layers
+from workbench.results import machine, write_results
 
 DEVICE = torch.device("cuda", 0)
 ROUNDS = 5

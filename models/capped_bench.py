@@ -10,6 +10,7 @@ import argparse
 import gc
 import json
 import math
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -17,25 +18,26 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+sys.path.append(str(Path(__file__).parents[1]))  # for workbench/
+
 import torch
-from shapes import LLAMA_3_8B, layer_shapes, layouts_of, skeleton
+from shapes import LLAMA_3_8B, build_meta_model, layer_shapes, layouts_of
 from torch import Tensor
 
-from blrinfer.eval.protocol import measure
-from blrinfer.eval.results import machine
+from blrinfer.eval.perplexity import measure
 from blrinfer.eval.speed import prefill, random_tokens
-from blrinfer.eval.synthetic import one_word_tokenizer
 from blrinfer.formats.layout import TLRLayout
 from blrinfer.formats.quantized import bytes_a_value
-from blrinfer.models.checkpoint import load_to_run
+from blrinfer.models.checkpoint.load import load_to_run
+from blrinfer.models.checkpoint.save import save_streamed
+from blrinfer.models.checkpoint.schema import FORMAT_VERSION, BlrinferConfig, apply_records
 from blrinfer.models.devices import pick_device
 from blrinfer.models.embeddings import swap_embeddings
 from blrinfer.models.generation import generate
-from blrinfer.models.plugin import BlrinferConfig
-from blrinfer.models.records import FORMAT_VERSION, swap_in
-from blrinfer.models.streaming import Streamed, named_tensors
-from blrinfer.models.writing import save_streamed
+from blrinfer.models.streaming import StreamedModel, named_tensors
 from blrinfer.sizes import parse_size
+from workbench.results import machine
+from workbench.synthetic import one_word_tokenizer
 
 GENERATED = 32
 HEADERS = 2**22  # bytes, with the norms, the config and the tokenizer
@@ -69,16 +71,16 @@ def random_like(name: str, tensor: Tensor) -> Tensor:
 
 
 def write_checkpoint(args: argparse.Namespace, folder: Path) -> None:
-    model = skeleton(args.shape)
+    model = build_meta_model(args.shape)
     layers, mlps = records_of(model, args.map, parse_size(args.max_size, "--max-size") or math.inf)
-    swap_in(model, layers, mlps)
+    apply_records(model, layers, mlps)
     swap_embeddings(model)
     model.config.quantization_config = BlrinferConfig(
         format_version=FORMAT_VERSION, layers=layers, reordered=mlps, report={}, embeddings="int8"
     )
     tensors = named_tensors(model)
     save_streamed(
-        Streamed(model, lambda name: random_like(name, tensors[name])), one_word_tokenizer(), "", folder, False
+        StreamedModel(model, lambda name: random_like(name, tensors[name])), one_word_tokenizer(), "", folder, False
     )
 
 

@@ -9,15 +9,18 @@ the whole to the checkpoint's keep.
 
 import argparse
 import math
+import sys
 from pathlib import Path
 from typing import Any
 
-from shapes import LLAMA_3_8B, layer_shapes, skeleton
+sys.path.append(str(Path(__file__).parents[1]))  # for workbench/
 
-from blrinfer.eval.results import write_results
+from shapes import LLAMA_3_8B, build_meta_model, layer_shapes
+
 from blrinfer.formats.grid import Grid, spare_rank, tile_values
 from blrinfer.formats.layout import Tile, TLRLayout
-from blrinfer.models.summary import inspect
+from blrinfer.models.checkpoint.summary import inspect
+from workbench.results import write_results
 
 
 def scaled_tile(source: Tile, height: int, width: int, side: str, alignment: int, factor: float) -> tuple[int, int]:
@@ -71,7 +74,7 @@ def main() -> None:
     parser.add_argument("--shape", type=Path, default=LLAMA_3_8B)
     args = parser.parse_args()
     found = inspect(args.checkpoint)
-    rows, keep = scale(found, layer_shapes(skeleton(args.shape)))
+    rows, keep = scale(found, layer_shapes(build_meta_model(args.shape)))
     head = {"source": found["report"]["source"], "shape": args.shape.stem, "keep": round(keep, 4)}
     write_results(args.out, head, rows)
 

@@ -1,23 +1,26 @@
 """Models of a real shape with random weights: dense, on one grid, or laid out by a map."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
+
+sys.path.append(str(Path(__file__).parents[1]))  # for workbench/
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from blrinfer.eval.synthetic import random_matrix, varied_layout
 from blrinfer.formats.grid import Grid
 from blrinfer.formats.layout import TLRLayout
-from blrinfer.models.layer import TLRLinear
-from blrinfer.models.walk import dense_layers, find_blocks, replace_layer, resize, weight_of
+from blrinfer.models.layers import dense_layers, find_blocks, replace_layer, resize, weight_of
+from blrinfer.models.linear import TLRLinear
+from workbench.synthetic import random_matrix, varied_layout
 
 HERE = Path(__file__).parent
 LLAMA_3_8B = HERE / "llama-3-8b.json"
 
 
-def skeleton(shape: Path) -> Any:
+def build_meta_model(shape: Path) -> Any:
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(shape.read_text())), dtype="bfloat16")
 
@@ -40,7 +43,7 @@ def layouts_of(model: Any, variant: str) -> dict[str, TLRLayout | list[int]]:
 
 def build(shape: Path, variant: str, device: torch.device) -> Any:
     """`variant` is dense, a grid for every layer at keep 0.5, or the name of a file in maps/."""
-    model = skeleton(shape)
+    model = build_meta_model(shape)
     blocks, layouts = find_blocks(model)[1], layouts_of(model, variant)
     for name, layout in layouts.items():
         resize(blocks.get_submodule(name), *((1, 1) if isinstance(layout, TLRLayout) else layout))

@@ -7,25 +7,29 @@ On a GPU each pass is a CUDA graph. Low rank and TLR, in four strips, have the r
 
 import argparse
 import re
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+sys.path.append(str(Path(__file__).parents[1]))  # for workbench/
 
 import torch
 import transformers
 from torch import nn
 
 from blrinfer.converters.recipe import Recipe
-from blrinfer.eval.examples import float_outputs
-from blrinfer.eval.results import machine, write_results
-from blrinfer.eval.synthetic import monarch_layout, random_blast, random_matrix, varied_layout
-from blrinfer.eval.timing import captured, time_in_turn
+from blrinfer.eval.timing import time_in_turn
 from blrinfer.formats.blast import BlastLayout
 from blrinfer.formats.grid import Grid
+from blrinfer.models.checkpoint.summary import summarize
 from blrinfer.models.devices import pick_device
-from blrinfer.models.layer import BlastLinear, TLRLinear
-from blrinfer.models.summary import summarize, tensor_bytes
-from blrinfer.models.walk import base_of, bias_of, copy_module, counted_layers, replace_layer, shape_of
+from blrinfer.models.examples import float_outputs
+from blrinfer.models.layers import base_of, bias_of, copy_module, replace_layer, shape_of, target_layers, tensor_bytes
+from blrinfer.models.linear import BlastLinear, TLRLinear
+from workbench.graphs import captured
+from workbench.results import machine, write_results
+from workbench.synthetic import monarch_layout, random_blast, random_matrix, varied_layout
 
 RECIPES = Path(__file__).parents[1] / "converters" / "recipes"
 MODELS = ("gpt2", "vit-b", "llama-3.2-1b", "llama-7b", "dit-xl-2")
@@ -56,8 +60,8 @@ def dense_model(name: str) -> tuple[nn.Module, dict[str, Any]]:
 
 def compressed(dense: nn.Module, recipe: Recipe, structure: str, device: torch.device) -> nn.Module:
     model, blocks = copy_module(dense, None), Grid.parse(recipe.grid).rows
-    recipe.check(counted_layers(model))
-    for name, layer in counted_layers(model).items():
+    recipe.check(target_layers(model))
+    for name, layer in target_layers(model).items():
         (height, width), rank, bias = shape_of(layer), recipe.rank_of(name), bias_of(layer)
         if rank is None:
             continue

@@ -44,7 +44,7 @@ def evaluate(
         _print_tasks(measure_tasks(model, names, task_dir, limit, seq_len, baseline, device, cap), as_json)
         return
     from blrinfer.eval.images import measure_images
-    from blrinfer.eval.protocol import measure
+    from blrinfer.eval.perplexity import measure
 
     if images is None:
         result, unit = measure(model, text, seq_len, max_windows, baseline, device, cap), "tokens"
@@ -96,7 +96,7 @@ def bench(
 ) -> None:
     """Time prefill and decode, and measure peak memory, beside the dense model."""
     counts = None if tokens is None else _counts(tokens)
-    from blrinfer.eval.bench import bench
+    from blrinfer.eval.speed import bench
 
     result = bench(model, baseline, counts, compiled, device)
     if as_json:

@@ -8,7 +8,7 @@ import typer
 
 def _trust(context: typer.Context, allowed: bool) -> bool:
     if allowed:
-        from blrinfer.models.checkpoint import trusting
+        from blrinfer.models.checkpoint.load import trusting
 
         context.with_resource(trusting(True))
     return allowed

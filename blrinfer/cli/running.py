@@ -29,7 +29,7 @@ def generate(
     import torch
 
     from blrinfer.models import generation
-    from blrinfer.models.checkpoint import load_to_run, load_tokenizer
+    from blrinfer.models.checkpoint.load import load_to_run, load_tokenizer
     from blrinfer.models.devices import pick_device
 
     where, tokenizer = pick_device(device), load_tokenizer(model)
@@ -61,8 +61,8 @@ def inspect(
     _: Trust = False,
 ) -> None:
     """Check a checkpoint, and list each layer's grid and ranks."""
-    from blrinfer.eval.picture import draw_ranks
-    from blrinfer.models.summary import inspect
+    from blrinfer.eval.plot import draw_ranks
+    from blrinfer.models.checkpoint.summary import inspect
 
     found = inspect(folder, verify)
     if plot:

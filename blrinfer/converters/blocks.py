@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from blrinfer.models.blockwise import Blockwise, Stop
+from blrinfer.distributed import SINGLE_PROCESS, ProcessGroup
+from blrinfer.models.adapter import Blockwise, Stop
 from blrinfer.models.devices import bfloat16_pays
+from blrinfer.models.layers import copy_module
 from blrinfer.models.memory import HOST
-from blrinfer.models.streaming import Streamed
-from blrinfer.models.walk import copy_module
-from blrinfer.team import ALONE, Team
+from blrinfer.models.streaming import StreamedModel
 
 Hook = Callable[[str, Tensor, Tensor], None]  # called with a layer's name, its input and its output
 
@@ -43,10 +43,15 @@ class Runner(Blockwise):
     """Each process of the team has its share of the windows in its streams."""
 
     def __init__(
-        self, source: Streamed, device: torch.device, length: int, home: torch.device = HOST, team: Team = ALONE
+        self,
+        source: StreamedModel,
+        device: torch.device,
+        length: int,
+        home: torch.device = HOST,
+        processes: ProcessGroup = SINGLE_PROCESS,
     ) -> None:
         self.hidden_size: int = source.config.get_text_config().hidden_size
-        self.team, self.half = team, bfloat16_pays(device, self.hidden_size)
+        self.processes, self.half = processes, bfloat16_pays(device, self.hidden_size)
         self.scratch_dtype = torch.bfloat16 if self.half else torch.float32
         super().__init__(source, device, length, batch_tokens(device, self.hidden_size), home)
         with torch.enable_grad():  # torch warns if cuBLAS is the first thing that its backward thread calls
@@ -58,7 +63,7 @@ class Runner(Blockwise):
     def _carried(self, hidden: Tensor) -> Tensor:
         return hidden.float()
 
-    def block(self, index: int, model: Streamed | None = None) -> nn.Module:
+    def block(self, index: int, model: StreamedModel | None = None) -> nn.Module:
         """A float32 copy of the source's block, or that model's. Its parameters may be replaced, but not written to."""
         return (model or self.source).block(index, self.device, torch.float32).requires_grad_(False)
 
@@ -67,10 +72,10 @@ class Runner(Blockwise):
 
     def windows_in(self, stream: Tensor) -> int:
         """Over the whole team."""
-        return sum(self.team.gather(len(stream)))
+        return sum(self.processes.gather(len(stream)))
 
     def average(self, sums: Iterable[Tensor], stream: Tensor) -> None:
         """Turn sums over the stream's tokens into means over the whole team's."""
         tokens = self.windows_in(stream) * stream.shape[1]
         for total in sums:
-            self.team.sum(total).div_(tokens)
+            self.processes.sum(total).div_(tokens)

@@ -13,7 +13,7 @@ from blrinfer.converters.sizing import choose
 from blrinfer.converters.survey import BlockSurvey
 from blrinfer.errors import BlrinferError
 from blrinfer.formats.quantized import bytes_a_value
-from blrinfer.models.summary import VALUES_AN_INDEX
+from blrinfer.models.checkpoint.summary import VALUES_AN_INDEX
 
 
 class Share(NamedTuple):

@@ -8,12 +8,12 @@ from torch import Tensor
 from blrinfer.converters.planning import Plan
 from blrinfer.converters.sampling import bare_prompts, sample
 from blrinfer.converters.settings import Settings
+from blrinfer.data.text import read_windows
+from blrinfer.distributed import ProcessGroup
 from blrinfer.errors import BlrinferError
-from blrinfer.eval.text import read_windows
-from blrinfer.models.streaming import Streamed
-from blrinfer.models.walk import check_tokens
+from blrinfer.models.layers import check_tokens
+from blrinfer.models.streaming import StreamedModel
 from blrinfer.progress import say
-from blrinfer.team import Team
 
 _POOL = 4  # windows to choose from, for each that is needed
 _COSTLY_TEXT = 256  # tokens. Sampled texts that are shorter add over 1% to the perplexity
@@ -34,24 +34,28 @@ def from_text(source: str, tokenizer: Any, enough: int, length: int, seed: int, 
     return windows[torch.randperm(len(windows), generator=torch.Generator().manual_seed(seed))]
 
 
-def _sampled(model: Streamed, tokenizer: Any, plan: Plan, seed: int, team: Team, progress: bool) -> Tensor:
+def _sampled(
+    model: StreamedModel, tokenizer: Any, plan: Plan, seed: int, processes: ProcessGroup, progress: bool
+) -> Tensor:
     """A window may be several short texts, one after another."""
     (resident, piece, batch), count = plan.sampling, plan.samples + plan.held_out
     pieces = -(-plan.length // piece)
     advice = ". That costs quality, which a --calibration text would keep" if piece < _COSTLY_TEXT else ""
     say(f"To save memory and time, the model samples texts of {piece} tokens{advice}", progress and pieces > 1)
-    prompts = bare_prompts(model.outline, tokenizer, count * pieces)
-    texts = sample(model.on(plan.room.device, resident), prompts, piece, seed, progress, batch, team)
+    prompts = bare_prompts(model.meta_model, tokenizer, count * pieces)
+    texts = sample(model.on(plan.memory.device, resident), prompts, piece, seed, progress, batch, processes)
     return texts.view(count, -1)[:, : plan.length]
 
 
-def gather(model: Streamed, tokenizer: Any, settings: Settings, plan: Plan, team: Team, progress: bool) -> Windows:
+def gather(
+    model: StreamedModel, tokenizer: Any, settings: Settings, plan: Plan, processes: ProcessGroup, progress: bool
+) -> Windows:
     count, held_out, length = plan.samples, plan.held_out, plan.length
     if settings.calibration in ("self", "none"):
-        windows = _sampled(model, tokenizer, plan, settings.seed, team, progress)
+        windows = _sampled(model, tokenizer, plan, settings.seed, processes, progress)
     else:
         windows = from_text(settings.calibration, tokenizer, _POOL * count, length, settings.seed, "--calibration")
-        check_tokens(model.outline, windows := windows[: count + held_out])
+        check_tokens(model.meta_model, windows := windows[: count + held_out])
         needed = count + 1 if settings.samples else 2
         if len(windows) < needed:
             raise BlrinferError(

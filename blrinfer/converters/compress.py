@@ -18,22 +18,22 @@ from blrinfer.converters.scratch import temporary
 from blrinfer.converters.settings import Settings
 from blrinfer.converters.source import check_dense, check_finite, check_in_memory, check_merged, check_structure
 from blrinfer.errors import BlrinferError
-from blrinfer.eval.examples import Example
-from blrinfer.models.checkpoint import (
+from blrinfer.integrations.transformers.plugin import publishable
+from blrinfer.models.adapter import family_of
+from blrinfer.models.checkpoint.load import (
     load_complete,
     load_image_processor,
     load_preprocessor,
     load_tokenizer,
+    open_streamed,
     trusting,
 )
+from blrinfer.models.checkpoint.sources import Source
 from blrinfer.models.devices import pick_device
-from blrinfer.models.families import family_of
-from blrinfer.models.memory import HOST, LIBRARY_BYTES, Room, held_to, room_on
-from blrinfer.models.opening import Source
-from blrinfer.models.publishing import publishable
-from blrinfer.models.streaming import Streamed, opened
-from blrinfer.models.summary import tensor_bytes
-from blrinfer.models.walk import working_copy
+from blrinfer.models.examples import Example
+from blrinfer.models.layers import tensor_bytes, working_copy
+from blrinfer.models.memory import HOST, LIBRARY_BYTES, MemoryBudget, enforcing, memory_budget
+from blrinfer.models.streaming import StreamedModel
 from blrinfer.sizes import parse_share, parse_size
 
 
@@ -113,10 +113,10 @@ def compress(
         "max_size": parse_size(max_size, "max_size"),
     }
     settings = Settings.asked(parse_share(keep, "keep"), structure, grid, recipe, **windows, **sizes)
-    room = room_on(pick_device(device), parse_size(max_gpu_memory, "max_gpu_memory"))
+    memory = memory_budget(pick_device(device), parse_size(max_gpu_memory, "max_gpu_memory"))
     with trusting(trust_remote_code):
         uncompiled = getattr(model, "_orig_mod", model)
-        return _compress(uncompiled, tokenizer, example_inputs, settings, room, scratch_dir, progress)
+        return _compress(uncompiled, tokenizer, example_inputs, settings, memory, scratch_dir, progress)
 
 
 def _whole(number: Any, name: str) -> int:
@@ -127,7 +127,13 @@ def _whole(number: Any, name: str) -> int:
 
 
 def _compress(
-    model: Any, tokenizer: Any, example_inputs: Any, settings: Settings, room: Room, scratch_dir: Any, progress: bool
+    model: Any,
+    tokenizer: Any,
+    example_inputs: Any,
+    settings: Settings,
+    memory: MemoryBudget,
+    scratch_dir: Any,
+    progress: bool,
 ) -> Any:
     if isinstance(model, nn.Module):
         check_dense(getattr(model, "config", None))
@@ -139,10 +145,10 @@ def _compress(
     else:
         raise BlrinferError(f"compress takes a hub id, a folder or a module, and was given a {type(model).__name__}")
     if language and example_inputs is None:
-        return compress_language(model, tokenizer, settings, room, scratch_dir, progress)
-    with held_to(room):
-        dense = model if isinstance(model, nn.Module) else load_complete(model, device_map=room.device)
-        return compress_other(dense, tokenizer, example_inputs, settings, room.device, progress)
+        return compress_language(model, tokenizer, settings, memory, scratch_dir, progress)
+    with enforcing(memory):
+        dense = model if isinstance(model, nn.Module) else load_complete(model, device_map=memory.device)
+        return compress_other(dense, tokenizer, example_inputs, settings, memory.device, progress)
 
 
 def _preprocessor(model: Any) -> Any:
@@ -156,20 +162,20 @@ def _preprocessor(model: Any) -> Any:
 @torch.inference_mode(False)
 @torch.no_grad()
 def compress_language(
-    model: Any, tokenizer: Any, settings: Settings, room: Room, scratch_dir: Any, progress: bool
+    model: Any, tokenizer: Any, settings: Settings, memory: MemoryBudget, scratch_dir: Any, progress: bool
 ) -> Any:
-    given = Streamed.of(model).with_split_experts() if isinstance(model, nn.Module) else None
-    outline = given.outline if given else stored_language_model(model, settings)
-    check_structure(outline, settings.recipe)
-    require_memory(plan := plan_conversion(outline, settings, room))
+    given = StreamedModel.of(model).with_split_experts() if isinstance(model, nn.Module) else None
+    meta_model = given.meta_model if given else stored_language_model(model, settings)
+    check_structure(meta_model, settings.recipe)
+    require_memory(plan := plan_conversion(meta_model, settings, memory))
     if tokenizer is None:
         tokenizer = _preprocessor(model) if given else load_tokenizer(model)
     with temporary(scratch_dir) as scratch, ExitStack() as stack:
         scratch.require(plan.scratch_bytes)
-        dense = given or stack.enter_context(opened(model, scratch.folder)).with_split_experts()
+        dense = given or stack.enter_context(open_streamed(model, scratch.folder)).with_split_experts()
         streamed = convert(dense, tokenizer, settings, plan, scratch, progress)
-        fits = tensor_bytes(streamed.outline) + LIBRARY_BYTES <= room.bytes
-        result = streamed.whole(model.device if given else room.device if fits else HOST)
+        fits = tensor_bytes(streamed.meta_model) + LIBRARY_BYTES <= memory.bytes
+        result = streamed.whole(model.device if given else memory.device if fits else HOST)
     return publishable(result, tokenizer)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from blrinfer.converters.blocks import Runner, watching
 from blrinfer.converters.statistics import accumulate, moment
 from blrinfer.converters.whitening import cholesky, damped
-from blrinfer.models.blockwise import Stop
+from blrinfer.models.adapter import Stop
 
 
 class Streams(NamedTuple):

@@ -12,8 +12,8 @@ from blrinfer.errors import BlrinferError
 from blrinfer.eval.timing import time_in_turn
 from blrinfer.models.devices import bfloat16_pays, pick_device
 from blrinfer.models.footprint import Footprint, footprint
-from blrinfer.models.memory import room_on
-from blrinfer.models.summary import tensor_bytes
+from blrinfer.models.layers import tensor_bytes
+from blrinfer.models.memory import memory_budget
 
 _PROCESS_BYTES = 10**9  # Python with torch and transformers
 _PASSES = 12  # through a block, as forward passes, refinement aside
@@ -23,7 +23,7 @@ _BESIDE_PRODUCTS = 2  # a whole pass, over its matrix products
 
 def _seconds(size: Footprint, settings: Settings, plan: Plan) -> float:
     """From a count of the work, and a moment's trial of the two operations that make up most of it."""
-    device, tokens = plan.room.device, plan.samples * plan.length
+    device, tokens = plan.memory.device, plan.samples * plan.length
     side = min(size.hidden, 1024 if device.type == "cpu" else 4096)
     matrix = torch.randn(max(side, 512), side, device=device)
     half = matrix.bfloat16() if bfloat16_pays(device, size.hidden) else matrix
@@ -39,18 +39,18 @@ def _seconds(size: Footprint, settings: Settings, plan: Plan) -> float:
 
 
 def dry_run(source: str, settings: Settings, device: str | None, cap: int | None) -> dict[str, Any]:
-    room = room_on(pick_device(device), cap)
+    memory = memory_budget(pick_device(device), cap)
     if (model := stored_language_model(source, settings)) is None:
         raise BlrinferError(f"--dry-run is for language models, and {source} is not one")
-    plan, size = plan_conversion(model, settings, room), footprint(model, room.device)
+    plan, size = plan_conversion(model, settings, memory), footprint(model, memory.device)
     require_memory(plan)
-    (stored, dense), on_cpu = linear_values(model, settings), room.device.type == "cpu"
+    (stored, dense), on_cpu = linear_values(model, settings), memory.device.type == "cpu"
     stream = 4 * plan.samples * plan.length * size.hidden if plan.home.type == "cpu" else 0
     streams = 5 * (1 << (stream - 1).bit_length() if stream and not on_cpu else stream)  # torch pins powers of two
     # On a GPU a block's finished fits rest on the host, which is about half of the device's need.
     host = _PROCESS_BYTES + size.end_bytes + streams + plan.least_bytes // (1 if on_cpu else 2)
     return {
-        "device": str(room.device),
+        "device": str(memory.device),
         "keep": stored / dense,
         "dense_bytes": tensor_bytes(model),
         "bytes": plan.output_bytes,

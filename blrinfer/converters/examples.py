@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from blrinfer.converters.settings import Settings
+from blrinfer.data.images import ImageBatches, list_images
 from blrinfer.errors import BlrinferError
-from blrinfer.eval.examples import Example, outputs_of
-from blrinfer.eval.images import ImageBatches, list_images
+from blrinfer.models.examples import Example, outputs_of
 from blrinfer.progress import track
 
 _DENOISING_STEPS = 8

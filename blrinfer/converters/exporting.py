@@ -9,17 +9,17 @@ from torch import Tensor, nn
 
 from blrinfer.converters.neurons import Reordering
 from blrinfer.errors import BlrinferError
-from blrinfer.models.card import card_text
-from blrinfer.models.checkpoint import preprocessor_to_save, skeleton
+from blrinfer.models.checkpoint.card import card_text
+from blrinfer.models.checkpoint.folder import EXPORTED, check_destination
+from blrinfer.models.checkpoint.load import build_meta_model, open_streamed, preprocessor_to_save
+from blrinfer.models.checkpoint.modules import module_config
+from blrinfer.models.checkpoint.save import save_streamed
+from blrinfer.models.checkpoint.summary import inspect
 from blrinfer.models.experts import experts_in
-from blrinfer.models.folder import EXPORTED, check_destination
-from blrinfer.models.layer import CompressedLinear
+from blrinfer.models.layers import NEURON_ORDER, as_stored, bias_of, find_blocks, shape_of, tensor_bytes, weight_of
+from blrinfer.models.linear import CompressedLinear
 from blrinfer.models.memory import HOST
-from blrinfer.models.modules import module_config
-from blrinfer.models.streaming import Streamed, named_tensors, opened
-from blrinfer.models.summary import inspect, tensor_bytes
-from blrinfer.models.walk import NEURON_ORDER, as_stored, bias_of, find_blocks, shape_of, weight_of
-from blrinfer.models.writing import save_streamed
+from blrinfer.models.streaming import StreamedModel, named_tensors
 
 
 def _spread(values: Tensor, places: Tensor, count: int, dim: int = 0) -> Tensor:
@@ -32,32 +32,32 @@ def _under(tensors: dict[str, Tensor], prefix: str, name: str) -> Tensor:
     return tensors[f"{prefix}.{name}"].float()
 
 
-def _dense_block(block: nn.Module, outline: nn.Module, mlps: dict[str, list[str]]) -> dict[str, Tensor]:
+def _dense_block(block: nn.Module, meta_model: nn.Module, mlps: dict[str, list[str]]) -> dict[str, Tensor]:
     """`outline` is the dense block, and `mlps` has the producers of each sorted MLP's last layer."""
     tensors, layers = named_tensors(block), dict(block.named_modules())
     weights = {name: layer.matrix.to_dense() for name, layer in layers.items() if isinstance(layer, CompressedLinear)}
     for consumer, producers in mlps.items():
-        order, neurons = getattr(layers[consumer], NEURON_ORDER), shape_of(outline.get_submodule(consumer))[1]
+        order, neurons = getattr(layers[consumer], NEURON_ORDER), shape_of(meta_model.get_submodule(consumer))[1]
         weights[consumer] = _spread(weights.get(consumer, weight_of(layers[consumer])), order, neurons, 1)
         for name in producers:
-            height = shape_of(outline.get_submodule(name))[0]
+            height = shape_of(meta_model.get_submodule(name))[0]
             rows = Reordering(producers, consumer, order, neurons).rows(height)
             weights[name] = _spread(weights.get(name, weight_of(layers[name])), rows, height)
             if (bias := bias_of(layers[name])) is not None:
                 tensors[f"{name}.bias"] = _spread(bias, rows, height)
-    dense = dict(outline.named_modules())
+    dense = dict(meta_model.named_modules())
     tensors |= {f"{name}.weight": as_stored(dense.get(name), weight) for name, weight in weights.items()}
     for at, experts in experts_in(block).items():
         tensors |= {f"{at}.{name}": stack for name, stack in experts.stacks(partial(_under, tensors, at)).items()}
     return tensors
 
 
-def densified(model: Streamed) -> Streamed:
-    config, (prefix, _) = copy.deepcopy(model.config), find_blocks(model.outline)
+def densified(model: StreamedModel) -> StreamedModel:
+    config, (prefix, _) = copy.deepcopy(model.config), find_blocks(model.meta_model)
     reordered = vars(config).pop("quantization_config").reordered
     setattr(config, EXPORTED, True)
-    outline, ends = skeleton(config).to(model.dtype), named_tensors(model.outline)
-    outline.generation_config = getattr(model.outline, "generation_config", None)
+    meta_model, ends = build_meta_model(config).to(model.dtype), named_tensors(model.meta_model)
+    meta_model.generation_config = getattr(model.meta_model, "generation_config", None)
 
     @lru_cache(maxsize=1)
     def block(index: int) -> dict[str, Tensor]:
@@ -67,7 +67,7 @@ def densified(model: Streamed) -> Streamed:
             for name, record in reordered.items()
             if name.startswith(start)
         }
-        return _dense_block(model.block(index, HOST, model.dtype), find_blocks(outline)[1][index], mlps)
+        return _dense_block(model.block(index, HOST, model.dtype), find_blocks(meta_model)[1][index], mlps)
 
     def read(name: str) -> Tensor:
         if name.startswith(f"{model.path}."):
@@ -77,7 +77,7 @@ def densified(model: Streamed) -> Streamed:
             return ends[name] * ends[name.removesuffix("weight") + "scales"][:, None]
         return ends[name]
 
-    return Streamed(outline, read)
+    return StreamedModel(meta_model, read)
 
 
 @torch.no_grad()
@@ -88,6 +88,6 @@ def export(folder: Path, output: Path, overwrite: bool) -> int:
         raise BlrinferError(f"export is for transformers models, and {folder} holds another module")
     check_destination(output, overwrite, source=folder)
     preprocessor = preprocessor_to_save(folder)
-    with opened(folder) as model:
+    with open_streamed(folder) as model:
         save_streamed(dense := densified(model), preprocessor, card_text(report, dense=True), output, overwrite)
-    return tensor_bytes(dense.outline)
+    return tensor_bytes(dense.meta_model)

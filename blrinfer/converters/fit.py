@@ -17,8 +17,8 @@ from blrinfer.converters.survey import BlockSurvey
 from blrinfer.converters.tiles import LayerFit
 from blrinfer.converters.whitening import Root, damped
 from blrinfer.errors import BlrinferError
+from blrinfer.models.layers import NEURON_ORDER, bias_of, free_parameter, set_dense, weight_of
 from blrinfer.models.memory import HOST
-from blrinfer.models.walk import NEURON_ORDER, bias_of, hollow, set_dense, weight_of
 
 
 @dataclass
@@ -48,7 +48,7 @@ class Fitter:
         runner, method = self.runner, self.settings.method
         block, fits, loss = self._fit_layers(index, survey, streams, gradient)
         for name in fits:
-            hollow(block.get_submodule(name).weight)  # type: ignore[arg-type]
+            free_parameter(block.get_submodule(name).weight)  # type: ignore[arg-type]
         if fits and epochs_for(method, runner.windows_in(gradient) * gradient.shape[1], runner.hidden_size):
             self._require_agreement(fits)
             loss += survey.narrowing_loss
@@ -111,7 +111,7 @@ class Fitter:
 
     def _require_agreement(self, fits: dict[str, LayerFit]) -> None:
         """Each process has made the same fit from the same sums. If not, their gradients could not be added."""
-        if self.runner.team.size > 1:
+        if self.runner.processes.size > 1:
             sums = [tile.left.sum().item() for fit in fits.values() for tile in fit.tiles if tile is not None]
-            if any(theirs != sums for theirs in self.runner.team.gather(sums)):
+            if any(theirs != sums for theirs in self.runner.processes.gather(sums)):
                 raise BlrinferError("the processes' fits differ; give them all one kind of device, and one torch")

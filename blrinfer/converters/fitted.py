@@ -7,16 +7,16 @@ from torch import Tensor, nn
 
 from blrinfer.converters.neurons import Reordering
 from blrinfer.converters.scratch import Scratch
+from blrinfer.models.checkpoint.schema import apply_records
 from blrinfer.models.embeddings import in_8_bits, swap_embeddings
-from blrinfer.models.layer import CompressedLinear
-from blrinfer.models.records import swap_in
-from blrinfer.models.streaming import Streamed
-from blrinfer.models.walk import find_blocks
+from blrinfer.models.layers import find_blocks
+from blrinfer.models.linear import CompressedLinear
+from blrinfer.models.streaming import StreamedModel
 
 
 class Fitted:
-    def __init__(self, source: Streamed, scratch: Scratch) -> None:
-        self._source, self._scratch, self._prefix = source, scratch, find_blocks(source.outline)[0]
+    def __init__(self, source: StreamedModel, scratch: Scratch) -> None:
+        self._source, self._scratch, self._prefix = source, scratch, find_blocks(source.meta_model)[0]
         self._steps: dict[str, str] = {}  # the one that holds each new tensor
         self.reordered: dict[str, Any] = {}
         self.model = source.variant(self._read)
@@ -25,7 +25,7 @@ class Fitted:
         return self._scratch.tensor(self._steps[name], name) if name in self._steps else self._source.read(name)
 
     def round_embeddings(self) -> None:
-        model, rounded = self.model.outline, {}
+        model, rounded = self.model.meta_model, {}
         old = [layer.weight for layer in (model.get_input_embeddings(), model.get_output_embeddings())]
         swap_embeddings(model)
         for weight, layer in zip(old, (model.get_input_embeddings(), model.get_output_embeddings()), strict=True):
@@ -56,7 +56,7 @@ class Fitted:
     def take(self, index: int) -> Sequence[float]:
         """Put a block that has been written into the model. Gives its `spare`."""
         notes = self._scratch.notes(step := f"fit-{index}")
-        swap_in(self.model.outline, notes["layers"], notes["reordered"])
+        apply_records(self.model.meta_model, notes["layers"], notes["reordered"])
         self._steps |= dict.fromkeys(notes["names"], step)
         self.reordered |= notes["reordered"]
         return notes["spare"]

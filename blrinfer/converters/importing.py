@@ -18,15 +18,14 @@ from blrinfer.errors import BlrinferError, explained
 from blrinfer.formats.blast import Blast
 from blrinfer.formats.layout import TLRLayout
 from blrinfer.formats.packing import Factors, pack
-from blrinfer.models.card import card_text, write_card
-from blrinfer.models.checkpoint import skeleton
-from blrinfer.models.checksums import header_for, sort_headers
-from blrinfer.models.folder import check_destination, staged
-from blrinfer.models.layer import BlastLinear, CompressedLinear, MonarchLinear
-from blrinfer.models.plugin import BlrinferConfig
-from blrinfer.models.records import FORMAT_VERSION
-from blrinfer.models.summary import inspect
-from blrinfer.models.walk import counted_layers, shape_of
+from blrinfer.models.checkpoint.card import card_text, write_card
+from blrinfer.models.checkpoint.folder import check_destination, staged
+from blrinfer.models.checkpoint.load import build_meta_model
+from blrinfer.models.checkpoint.schema import FORMAT_VERSION, BlrinferConfig
+from blrinfer.models.checkpoint.summary import inspect
+from blrinfer.models.checkpoint.verify import header_for, sort_headers
+from blrinfer.models.layers import shape_of, target_layers
+from blrinfer.models.linear import BlastLinear, CompressedLinear, MonarchLinear
 
 _BLAST, _MONARCH = ("B", "C", "D"), ("blkdiag1", "blkdiag2")
 _BLAST_FIELDS = ("blast_rank", "blast_num_blocks", "target_modules", "indices", "precompute_matrix")
@@ -132,8 +131,8 @@ def import_checkpoint(source: str, output: Path, overwrite: bool) -> dict[str, A
     folder = _folder(source)
     (config, fields), tensors, records = _config(folder), _tensors(folder), {}
     with explained(f"cannot load the architecture of {source}"):
-        model = skeleton(config)
-    for name, dense in counted_layers(model).items():
+        model = build_meta_model(config)
+    for name, dense in target_layers(model).items():
         for key in (f"{model.base_model_prefix}.{name}", name):
             if layer := _converted(key, dense, tensors, fields):
                 tensors |= {f"{key}.{part}": tensor for part, tensor in layer.state_dict().items()}

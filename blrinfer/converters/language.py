@@ -23,14 +23,14 @@ from blrinfer.converters.sizing import bytes_for_layers, embedding_savings
 from blrinfer.converters.source import check_finite
 from blrinfer.converters.spending import Spender
 from blrinfer.converters.survey import BlockSurvey, survey, survey_weights
+from blrinfer.distributed import SINGLE_PROCESS, ProcessGroup
 from blrinfer.errors import BlrinferError
-from blrinfer.eval.capped import evaluate_within
-from blrinfer.models.blockwise import require_blockwise
-from blrinfer.models.memory import held_to, release_pinned_memory
-from blrinfer.models.streaming import Streamed
-from blrinfer.models.walk import dense_layers, weight_of
+from blrinfer.eval.perplexity import evaluate_within
+from blrinfer.models.adapter import require_blockwise
+from blrinfer.models.layers import dense_layers, weight_of
+from blrinfer.models.memory import enforcing, release_pinned_memory
+from blrinfer.models.streaming import StreamedModel
 from blrinfer.progress import say, track
-from blrinfer.team import ALONE, Team
 
 
 def _allocate(
@@ -81,56 +81,68 @@ def _fit(
 
 
 def _windows(
-    model: Streamed, tokenizer: Any, settings: Settings, plan: Plan, scratch: Scratch, team: Team, progress: bool
+    model: StreamedModel,
+    tokenizer: Any,
+    settings: Settings,
+    plan: Plan,
+    scratch: Scratch,
+    processes: ProcessGroup,
+    progress: bool,
 ) -> Windows:
     if scratch.done("windows"):
         say(f"Going on from what is finished in {scratch.folder}", progress)
     else:
-        check_finite((name, model.value(name, tensor, None)) for name, tensor in model.outline.named_parameters())
-        require_blockwise(model, plan.room.device)
-        windows = gather(model, tokenizer, settings, plan, team, progress)
-        if 0 < len(windows.calibration) < team.size:
-            raise BlrinferError(f"{team.size} processes need a window each, and the text is too short for that")
+        check_finite((name, model.value(name, tensor, None)) for name, tensor in model.meta_model.named_parameters())
+        require_blockwise(model, plan.memory.device)
+        windows = gather(model, tokenizer, settings, plan, processes, progress)
+        if 0 < len(windows.calibration) < processes.size:
+            raise BlrinferError(f"{processes.size} processes need a window each, and the text is too short for that")
         scratch.finish("windows", {name: part.clone() for name, part in windows._asdict().items()})
     return Windows(*(scratch.tensor("windows", name).clone() for name in Windows._fields))
 
 
 def _convert(
-    model: Streamed, tokenizer: Any, settings: Settings, plan: Plan, scratch: Scratch, progress: bool, team: Team
-) -> Streamed:
-    most_bytes, result = bytes_for_layers(model.outline, tokenizer, settings), Fitted(model, scratch)
-    if embedding_savings(model.outline, settings):
+    model: StreamedModel,
+    tokenizer: Any,
+    settings: Settings,
+    plan: Plan,
+    scratch: Scratch,
+    progress: bool,
+    processes: ProcessGroup,
+) -> StreamedModel:
+    most_bytes, result = bytes_for_layers(model.meta_model, tokenizer, settings), Fitted(model, scratch)
+    if embedding_savings(model.meta_model, settings):
         result.round_embeddings()
-    with held_to(plan.room):
-        windows = _windows(model, tokenizer, settings, plan, scratch, team, progress)
-        runner = Runner(model, plan.room.device, plan.length, plan.home, team)
+    with enforcing(plan.memory):
+        windows = _windows(model, tokenizer, settings, plan, scratch, processes, progress)
+        runner = Runner(model, plan.memory.device, plan.length, plan.home, processes)
         settings = settings.for_tokens(windows.calibration.numel(), runner.hidden_size)
         if settings.changes_layers and settings.calibration == "none":
             _fit_without_data(runner, windows.held_out, settings, result, progress)
         elif settings.changes_layers:
-            _fit(runner, team.share(windows.calibration), settings, most_bytes, scratch, result, progress)
+            _fit(runner, processes.share(windows.calibration), settings, most_bytes, scratch, result, progress)
         del runner
-        release_pinned_memory(plan.room.device)
+        release_pinned_memory(plan.memory.device)
         more = {
             "calibration_windows": list(windows.calibration.shape),
             "calibration_sha256": hashlib.sha256(windows.calibration.numpy().tobytes()).hexdigest(),
-            "held_out": evaluate_within(plan.room, [result.model, model], windows.held_out, team=team),
+            "held_out": evaluate_within(plan.memory, [result.model, model], windows.held_out, processes=processes),
         }
-    records = described(result.model.outline, model.outline, settings, result.reordered, more)
+    records = described(result.model.meta_model, model.meta_model, settings, result.reordered, more)
     result.model.config.quantization_config = records
     return result.model
 
 
 @torch.no_grad()
 def convert(
-    model: Streamed,
+    model: StreamedModel,
     tokenizer: Any,
     settings: Settings,
     plan: Plan,
     scratch: Scratch,
     progress: bool,
-    team: Team = ALONE,
-) -> Streamed:
+    processes: ProcessGroup = SINGLE_PROCESS,
+) -> StreamedModel:
     """The compressed model, which reads its blocks from `scratch`. Steps that are finished there are not repeated."""
     if settings.calibration == "none":
         warnings.warn(
@@ -138,4 +150,6 @@ def convert(
             "perplexity runs to thousands or millions. The default calibration needs no data set either",
             stacklevel=2,
         )
-    return repeatably(plan.room.device, lambda: _convert(model, tokenizer, settings, plan, scratch, progress, team))
+    return repeatably(
+        plan.memory.device, lambda: _convert(model, tokenizer, settings, plan, scratch, progress, processes)
+    )

@@ -23,10 +23,10 @@ from blrinfer.converters.structures import start_fit
 from blrinfer.converters.survey import BlockSurvey
 from blrinfer.converters.tiles import LayerFit
 from blrinfer.errors import BlrinferError
-from blrinfer.eval.examples import Example, call, float_outputs
-from blrinfer.models.blockwise import Stop
+from blrinfer.models.adapter import Stop
 from blrinfer.models.devices import bfloat16_pays
-from blrinfer.models.walk import base_of, bias_of, copy_module, counted_layers, set_dense, weight_of
+from blrinfer.models.examples import Example, call, float_outputs
+from blrinfer.models.layers import base_of, bias_of, copy_module, set_dense, target_layers, weight_of
 from blrinfer.progress import track
 
 
@@ -54,7 +54,7 @@ class ModuleFitter:
             copy_module(model, device, torch.float32).eval().requires_grad_(False) for _ in range(2)
         )
         self._examples, self._settings, self._device, self._progress = examples, settings, device, progress
-        self._layers = counted_layers(self._dense)
+        self._layers = target_layers(self._dense)
         self._half = bfloat16_pays(device, max(min(weight_of(layer).shape) for layer in self._layers.values()))
         self._statistics, self._rows = Statistics(), Counter[str]()
 

@@ -17,10 +17,10 @@ from blrinfer.converters.settings import Method
 from blrinfer.converters.statistics import Statistics
 from blrinfer.converters.tiles import LayerFit
 from blrinfer.converters.whitening import cholesky, damped
+from blrinfer.distributed import ProcessGroup
 from blrinfer.formats.layout import cut
-from blrinfer.models.summary import VALUES_AN_INDEX
-from blrinfer.models.walk import weight_of
-from blrinfer.team import Team
+from blrinfer.models.checkpoint.summary import VALUES_AN_INDEX
+from blrinfer.models.layers import weight_of
 
 _STEPS = 8  # widths to choose from; each costs the survey another set of spectra
 
@@ -36,7 +36,7 @@ class Width(NamedTuple):
 
 
 def narrower(
-    block: nn.Module, mlp: Reordering, statistics: Statistics, method: Method, start: StartFit, team: Team
+    block: nn.Module, mlp: Reordering, statistics: Statistics, method: Method, start: StartFit, processes: ProcessGroup
 ) -> list[Width]:
     """The widths below the whole, for a block and statistics that are already sorted."""
     weight, inputs = weight_of(block.get_submodule(mlp.consumer)), statistics.inputs[mlp.consumer]
@@ -56,7 +56,7 @@ def narrower(
             options[name] = start(whole[rows], *moments).independent_options()
         return Width(count, method.narrowing_cost * losses[count:].sum().item(), options)
 
-    return team.map(width, list(accumulate(cut(mlp.neurons, _STEPS, 8 if mlp.neurons % 64 else 64)[:-1])))
+    return processes.map(width, list(accumulate(cut(mlp.neurons, _STEPS, 8 if mlp.neurons % 64 else 64)[:-1])))
 
 
 def choose_widths(mlps: Sequence[Sequence[Width]], others: Sequence[Options], budget: float) -> list[Width]:

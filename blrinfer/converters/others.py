@@ -13,11 +13,11 @@ from blrinfer.converters.modules import ModuleFitter
 from blrinfer.converters.report import described
 from blrinfer.converters.settings import Settings
 from blrinfer.errors import BlrinferError
-from blrinfer.eval.examples import output_error
 from blrinfer.eval.images import classify
-from blrinfer.models.families import family_of
-from blrinfer.models.modules import as_compressed
-from blrinfer.models.walk import base_of, copy_module, replace_layer, unshare, weight_of, working_copy
+from blrinfer.eval.scores import output_error
+from blrinfer.models.adapter import family_of
+from blrinfer.models.checkpoint.modules import as_compressed
+from blrinfer.models.layers import base_of, copy_module, replace_layer, unshare, weight_of, working_copy
 
 
 def _trainable(layer: nn.Module) -> nn.Module:

@@ -11,21 +11,20 @@ from blrinfer.converters.sampling import HOST_CACHE_BYTES, sequence_bytes
 from blrinfer.converters.settings import Settings
 from blrinfer.converters.sizing import bytes_for_layers, embedding_savings
 from blrinfer.converters.source import check_dense, check_merged, check_structure
+from blrinfer.data.text import window_length
 from blrinfer.errors import BlrinferError
-from blrinfer.eval.capped import least_bytes
-from blrinfer.eval.quality import ROWS_AT_ONCE
-from blrinfer.eval.text import window_length
+from blrinfer.eval.perplexity import least_bytes
+from blrinfer.eval.scores import ROWS_AT_ONCE
 from blrinfer.formats.quantized import bytes_a_value
-from blrinfer.models.checkpoint import load_config, stored_skeleton
+from blrinfer.models.adapter import family_of
+from blrinfer.models.checkpoint.load import load_config, load_meta_model
+from blrinfer.models.checkpoint.modules import module_config
+from blrinfer.models.checkpoint.sources import Source
 from blrinfer.models.devices import bfloat16_pays
 from blrinfer.models.experts import experts_in, split_experts
-from blrinfer.models.families import family_of
 from blrinfer.models.footprint import Footprint, footprint
-from blrinfer.models.memory import HOST, LIBRARY_BYTES, Room
-from blrinfer.models.modules import module_config
-from blrinfer.models.opening import Source
-from blrinfer.models.summary import tensor_bytes
-from blrinfer.models.walk import counted_layers, shape_of
+from blrinfer.models.layers import shape_of, target_layers, tensor_bytes
+from blrinfer.models.memory import HOST, LIBRARY_BYTES, MemoryBudget
 
 # A modest machine's rates. They only choose between plans, so one seed gives one text on a fast machine too.
 _RESIDENT_BYTES_A_SECOND = 3e11
@@ -44,7 +43,7 @@ class Sampling(NamedTuple):
 
 
 class Plan(NamedTuple):
-    room: Room
+    memory: MemoryBudget
     samples: int  # windows to calibrate on
     held_out: int
     length: int
@@ -66,13 +65,13 @@ def _block_bytes(size: Footprint, tokens: int, itemsize: int) -> int:
 
 
 def _sampling(
-    config: Any, size: Footprint, windows: int, length: int, room: float, most_resident: int
+    config: Any, size: Footprint, windows: int, length: int, memory: float, most_resident: int
 ) -> tuple[float, Sampling]:
     """The seconds and the plan for the longest texts that take minutes. A step costs the same at any batch."""
     block, piece = size.block_bytes, length
 
     def timed(resident: int) -> tuple[float, Sampling]:
-        texts, cache = windows * -(-length // piece), room - min(size.blocks, resident + 1) * block
+        texts, cache = windows * -(-length // piece), memory - min(size.blocks, resident + 1) * block
         batch = min(texts, int(0.8 * cache // sequence_bytes(config, size.itemsize, piece)))
         step = block * (resident / _RESIDENT_BYTES_A_SECOND + (size.blocks - resident) / _STREAMED_BYTES_A_SECOND)
         steps = piece * -(-texts // batch) if batch > 0 else math.inf
@@ -87,7 +86,7 @@ def _sampling(
 
 def linear_values(model: Any, settings: Settings) -> tuple[float, int]:
     """Of the blocks' linear layers: after and before."""
-    shapes, recipe = {name: shape_of(layer) for name, layer in counted_layers(model).items()}, settings.recipe
+    shapes, recipe = {name: shape_of(layer) for name, layer in target_layers(model).items()}, settings.recipe
     dense = sum(map(math.prod, shapes.values()))
     if not recipe.ranks:
         return settings.keep * dense, dense
@@ -95,9 +94,9 @@ def linear_values(model: Any, settings: Settings) -> tuple[float, int]:
     return sum(min(math.prod(shape), (ranks[name] or math.inf) * sum(shape)) for name, shape in shapes.items()), dense
 
 
-def plan_conversion(model: Any, settings: Settings, room: Room, processes: int = 1) -> Plan:
+def plan_conversion(model: Any, settings: Settings, memory: MemoryBudget, processes: int = 1) -> Plan:
     """`model` may be on the meta device."""
-    device, size = room.device, footprint(model, room.device)
+    device, size = memory.device, footprint(model, memory.device)
     on_cpu, itemsize = device.type == "cpu", 2 if bfloat16_pays(device, size.hidden) else 4
     length = window_length(model.config, settings.seq_len, 512 if on_cpu else 1024)
     count = settings.samples or (32 if on_cpu else 128)
@@ -112,17 +111,19 @@ def plan_conversion(model: Any, settings: Settings, room: Room, processes: int =
     head = ends + size.vocabulary * (2 * size.hidden + 3 * length * itemsize) + 8 * size.block
     least = max(LIBRARY_BYTES + max(block, head), least_bytes([size, size], length))
     streams = 5 * 4 * -(-count // processes) * length * size.hidden
-    home = device if least + streams <= 0.9 * room.bytes else HOST
+    home = device if least + streams <= 0.9 * memory.bytes else HOST
 
     sampling_in = partial(_sampling, model.config, size, -(-(count + held_out) // processes), length)
     taken = LIBRARY_BYTES + ends
     if on_cpu:  # which maps the weights from their files, and holds no more of them than would raise its peak
         most = min(size.blocks, least // size.block_bytes)
-        seconds, sampling = sampling_in(min(room.bytes - taken, HOST_CACHE_BYTES + (most + 1) * size.block_bytes), most)
+        seconds, sampling = sampling_in(
+            min(memory.bytes - taken, HOST_CACHE_BYTES + (most + 1) * size.block_bytes), most
+        )
     else:
         seconds, sampling = sampling_in(least + streams * (home == device) - taken, size.blocks)
         if seconds > _MOST_SAMPLING_SECONDS or sampling.length < min(length, _HARMLESS_TEXT):
-            seconds, sampling = sampling_in(room.bytes - taken, size.blocks)
+            seconds, sampling = sampling_in(memory.bytes - taken, size.blocks)
 
     # A block's gradients make way for its fitted layers. transformers stacks a source's experts on disk.
     stored, linear = linear_values(model, settings)
@@ -132,12 +133,12 @@ def plan_conversion(model: Any, settings: Settings, room: Room, processes: int =
     rearranged = sum(map(tensor_bytes, experts_in(model).values()))
     scratch = int(max(gradients, fitted) + 2 * size.block_bytes + rearranged)
     output = tensor_bytes(model) - embedding_savings(model, settings) - int(linear * itemsize - fitted)
-    return Plan(room, count, held_out, length, least, scratch, output, home, sampling, seconds)
+    return Plan(memory, count, held_out, length, least, scratch, output, home, sampling, seconds)
 
 
 def require_memory(plan: Plan) -> None:
-    advice = "; it needs no GPU with --device cpu" if plan.room.device.type == "cuda" else ""
-    plan.room.require(plan.least_bytes, "compressing this model", advice)
+    advice = "; it needs no GPU with --device cpu" if plan.memory.device.type == "cuda" else ""
+    plan.memory.require(plan.least_bytes, "compressing this model", advice)
 
 
 def stored_language_model(source: Source, settings: Settings) -> Any:
@@ -146,7 +147,7 @@ def stored_language_model(source: Source, settings: Settings) -> Any:
         return None
     check_dense(load_config(source))
     check_merged(source)
-    if family_of(model := stored_skeleton(source)) != "language":
+    if family_of(model := load_meta_model(source)) != "language":
         return None
     split_experts(model)
     check_structure(model, settings.recipe)

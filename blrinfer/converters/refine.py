@@ -16,8 +16,8 @@ from blrinfer.converters.drift import Streams
 from blrinfer.converters.settings import Method, Settings
 from blrinfer.converters.tiles import LayerFit
 from blrinfer.converters.trainable import TrainableTiles, optimizer_for, schedule
-from blrinfer.models.walk import as_stored
-from blrinfer.team import Team
+from blrinfer.distributed import ProcessGroup
+from blrinfer.models.layers import as_stored
 
 _TOKENS_A_STEP = 4096
 _TOKENS_TO_CHECK = 8192
@@ -30,7 +30,11 @@ def epochs_for(method: Method, tokens: int, hidden_size: int) -> int:
 
 
 def _descend(
-    tiles: TrainableTiles, loss: Callable[[Tensor], Tensor], batches: Sequence[Tensor], rate: float, team: Team
+    tiles: TrainableTiles,
+    loss: Callable[[Tensor], Tensor],
+    batches: Sequence[Tensor],
+    rate: float,
+    processes: ProcessGroup,
 ) -> None:
     optimizer = optimizer_for(tiles, rate)
     for step, batch in enumerate(batches):
@@ -38,7 +42,7 @@ def _descend(
         with torch.enable_grad():
             loss(batch).backward()
         for change in optimizer.param_groups[0]["params"]:
-            change.grad = team.sum(torch.zeros_like(change) if change.grad is None else change.grad)
+            change.grad = processes.sum(torch.zeros_like(change) if change.grad is None else change.grad)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -59,7 +63,7 @@ def refine(
     layers' own losses, sets the size of a step.
     """
     method, mean_error = settings.method, expected / sum(fit.weight.numel() for fit in fits.values())
-    tiles, team = TrainableTiles(fits, runner.device, runner.scratch_dtype), runner.team
+    tiles, processes = TrainableTiles(fits, runner.device, runner.scratch_dtype), runner.processes
     if mean_error <= 0 or not any(change.numel() for change in tiles.parameters()):
         return
     windows, length = runner.windows_in(streams.input), streams.input.shape[1]
@@ -70,7 +74,7 @@ def refine(
 
     def loss(batch: Tensor) -> Tensor:
         """This process's part of it."""
-        if not len(own := team.places(batch)):
+        if not len(own := processes.places(batch)):
             return metric.new_zeros((), requires_grad=True)
         error = runner.run(index, changed_block, runner.picked(streams.input, own))
         error = error - runner.picked(streams.dense_output, own)
@@ -86,9 +90,9 @@ def refine(
     checked = orders[0][: max(1, min(windows // 4, _TOKENS_TO_CHECK // length))].split(runner.batch_size)
 
     def checked_loss() -> float:
-        return team.sum(torch.stack([loss(batch).detach() for batch in checked]).sum()).item()
+        return processes.sum(torch.stack([loss(batch).detach() for batch in checked]).sum()).item()
 
     before = checked_loss()
-    _descend(tiles, loss, batches, method.refine_rate * math.sqrt(mean_error), team)
+    _descend(tiles, loss, batches, method.refine_rate * math.sqrt(mean_error), processes)
     if checked_loss() < before:
         tiles.write_back()

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from blrinfer.converters.settings import Settings
-from blrinfer.eval.text import source_name
+from blrinfer.data.text import source_name
 from blrinfer.formats.quantized import FLOAT
+from blrinfer.models.checkpoint.schema import FORMAT_VERSION, BlrinferConfig, layer_records
+from blrinfer.models.checkpoint.summary import summarize, uncompressed
 from blrinfer.models.embeddings import Int8Embedding
 from blrinfer.models.experts import experts_in
-from blrinfer.models.plugin import BlrinferConfig
-from blrinfer.models.records import FORMAT_VERSION, layer_records
-from blrinfer.models.summary import summarize, tensor_bytes, uncompressed
+from blrinfer.models.layers import tensor_bytes
 
 
 def described(

@@ -9,7 +9,7 @@ from blrinfer.converters.pivoting import balanced
 from blrinfer.converters.whitening import Frame, Truncation, cholesky
 from blrinfer.formats.layout import Tile
 from blrinfer.formats.packing import Factors, PackedTLR
-from blrinfer.formats.quantized import QuantizedTLR, Storage, turned
+from blrinfer.formats.quantized import QuantizedTLR, Storage, transposed_panels
 
 _DAMPING = 1e-3  # of a moment's own diagonal
 _CLIPS = (1.0, 0.95, 0.9, 0.85)  # shares of a group's largest value that a scale of 4 bits may reach
@@ -108,10 +108,12 @@ def quantized(matrix: PackedTLR, frames: Sequence[Frame], storage: Storage, dtyp
         return packed.stored(tile)[side][: tile.rank]
 
     for side in (first, 1 - first):
-        flat = source.inner if side else turned(layout, source.outer)
+        flat = source.inner if side else transposed_panels(layout, source.outer)
         scales[side] = scales_for(flat, storage, dtype)
         each = scales[side].float().repeat_interleave(storage.group_size(len(flat)))[: len(flat)]
-        spread = PackedTLR(layout, *((source.outer, each) if side else (turned(layout, each, True), source.inner)))
+        spread = PackedTLR(
+            layout, *((source.outer, each) if side else (transposed_panels(layout, each, True), source.inner))
+        )
         for tile, roots in tiles:
             if not (values := stored(source, tile, side)).numel():
                 continue
@@ -124,5 +126,5 @@ def quantized(matrix: PackedTLR, frames: Sequence[Frame], storage: Storage, dtyp
                 (gram := _moment(new)).diagonal().mul_(1 + 1e-7).add_(1e-30)
                 change = torch.cholesky_solve(new @ (old - new).T, cholesky(gram))
                 stored(source, tile, 1 - side).add_(change.float() @ before[1 - side])
-    outer, inner = storage.encode(turned(layout, levels.outer)), storage.encode(levels.inner)
+    outer, inner = storage.encode(transposed_panels(layout, levels.outer)), storage.encode(levels.inner)
     return QuantizedTLR(layout, outer, inner, scales[0], scales[1], storage)

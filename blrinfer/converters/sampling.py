@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from blrinfer.converters.stepping import stepper
-from blrinfer.eval.quality import ROWS_AT_ONCE
-from blrinfer.models.memory import room_on
+from blrinfer.distributed import SINGLE_PROCESS, ProcessGroup
+from blrinfer.eval.scores import ROWS_AT_ONCE
+from blrinfer.models.memory import memory_budget
 from blrinfer.progress import track
-from blrinfer.team import ALONE, Team
 
 HOST_CACHE_BYTES = 4 * 2**30
 
@@ -43,8 +43,8 @@ def sequence_bytes(config: Any, itemsize: int, length: int) -> int:
 
 def _batch_size(model: Any, length: int) -> int:
     """As many sequences as there is room for: a step reads all weights, whatever its batch."""
-    room = room_on(model.device).bytes / 2 if model.device.type == "cuda" else HOST_CACHE_BYTES
-    return max(1, int(room // sequence_bytes(model.config, model.dtype.itemsize, length)))
+    memory = memory_budget(model.device).bytes / 2 if model.device.type == "cuda" else HOST_CACHE_BYTES
+    return max(1, int(memory // sequence_bytes(model.config, model.dtype.itemsize, length)))
 
 
 def bare_prompts(model: Any, tokenizer: Any, count: int) -> Tensor:
@@ -61,7 +61,13 @@ def _drawn(logits: Tensor, draws: Tensor) -> Tensor:
 @sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 @torch.no_grad()
 def sample(
-    model: Any, prompts: Tensor, length: int, seed: int, progress: bool, size: int | None = None, team: Team = ALONE
+    model: Any,
+    prompts: Tensor,
+    length: int,
+    seed: int,
+    progress: bool,
+    size: int | None = None,
+    processes: ProcessGroup = SINGLE_PROCESS,
 ) -> Tensor:
     """Continue prompts: [count, given] to [count, length] at temperature 1, running on through ends of text.
 
@@ -69,7 +75,7 @@ def sample(
     """
     # All the randomness is drawn first, so the text depends neither on the batch nor on the team.
     draws = torch.rand(len(prompts), length, generator=torch.Generator().manual_seed(seed))
-    draws, prompts = team.share(draws).to(model.device), team.share(prompts)
+    draws, prompts = processes.share(draws).to(model.device), processes.share(prompts)
     count, given = prompts.shape
     tokens = torch.nn.functional.pad(prompts, (0, length - given)).to(model.device)
     size = min(max(1, count), size or _batch_size(model, length))
@@ -80,4 +86,4 @@ def sample(
             logits = step(tokens[rows, 0 if begins else position - 1 : position], begins)
             parts = map(_drawn, logits.split(ROWS_AT_ONCE), draws[rows, position].split(ROWS_AT_ONCE))
             tokens[rows, position] = torch.cat(list(parts))
-    return torch.tensor(team.joined(tokens.tolist()))
+    return torch.tensor(processes.joined(tokens.tolist()))

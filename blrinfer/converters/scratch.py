@@ -17,17 +17,17 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from blrinfer.converters.unfinished import check_run, note_run, writing
+from blrinfer.distributed import SINGLE_PROCESS, ProcessGroup
 from blrinfer.errors import BlrinferError, CannotWrite
 from blrinfer.models.memory import trim_host_memory
 from blrinfer.sizes import size
-from blrinfer.team import ALONE, Team
 
 
 class Scratch:
     """Each process has streams of its own. A *step* is the same for all of them, and one a machine writes it."""
 
-    def __init__(self, folder: Path, team: Team = ALONE) -> None:
-        self.folder, self._team = folder, team
+    def __init__(self, folder: Path, processes: ProcessGroup = SINGLE_PROCESS) -> None:
+        self.folder, self._team = folder, processes
 
     def require(self, needed: float) -> None:
         """Refuse a disk without room for that many bytes, less those that are here already."""
@@ -62,7 +62,7 @@ class Scratch:
     def finish(self, step: str, tensors: Mapping[str, Tensor] | None = None, **notes: Any) -> None:
         """Returns once every machine has the step, so that what led to it can be dropped."""
         self._team.wait()
-        if self._team.leads_machine:
+        if self._team.is_local_main:
             with writing(self._step(step), self._team.index) as path:
                 stored = {name: tensor.cpu().contiguous() for name, tensor in (tensors or {}).items()}
                 save_file(stored, path, {"notes": json.dumps(notes)})
@@ -100,25 +100,25 @@ def temporary(parent: str | os.PathLike[str] | None) -> Iterator[Scratch]:
 
 
 @contextmanager
-def resumable(folder: Path, run: dict[str, Any], team: Team) -> Iterator[Scratch]:
+def resumable(folder: Path, run: dict[str, Any], processes: ProcessGroup) -> Iterator[Scratch]:
     """The folder stays after an interruption. It goes at the end, and after an error that would only come again."""
     check_run(folder, run)
-    team.wait()
-    note_run(folder, run, team.index)
-    lock = FileLock(folder / f".lock-{team.index}")
+    processes.wait()
+    note_run(folder, run, processes.index)
+    lock = FileLock(folder / f".lock-{processes.index}")
     try:
         lock.acquire(timeout=0)
     except Timeout:
         raise BlrinferError(f"another run is at work in {folder}") from None
     finished = False
     try:
-        yield Scratch(folder, team)
-        team.wait()
+        yield Scratch(folder, processes)
+        processes.wait()
         finished = True
     except BlrinferError as error:
         finished = not isinstance(error, CannotWrite) and not any(folder.glob("fit-*"))
         raise
     finally:
         lock.release()
-        if team.leads_machine and (finished or not any(folder.glob("*.step"))):
+        if processes.is_local_main and (finished or not any(folder.glob("*.step"))):
             shutil.rmtree(folder, ignore_errors=True)

@@ -17,8 +17,8 @@ from blrinfer.converters.narrowing import Width
 from blrinfer.converters.settings import Settings
 from blrinfer.errors import BlrinferError
 from blrinfer.formats.quantized import bytes_a_value
-from blrinfer.models.summary import VALUES_AN_INDEX, tensor_bytes
-from blrinfer.models.walk import counted_layers, shape_of
+from blrinfer.models.checkpoint.summary import VALUES_AN_INDEX
+from blrinfer.models.layers import shape_of, target_layers, tensor_bytes
 from blrinfer.sizes import size
 
 # Bounds on what config.json, the model card, the files' headers and the padding of groups take.
@@ -45,7 +45,7 @@ def bytes_for_layers(model: Any, tokenizer: Any, settings: Settings) -> float:
     """What `max_size` leaves for the blocks' linear weights. `model` may be on the meta device."""
     if settings.max_size is None:
         return math.inf
-    shapes = [shape_of(layer) for layer in counted_layers(model).values()]
+    shapes = [shape_of(layer) for layer in target_layers(model).values()]
     tilings = (settings.tiling(*shape, model.config.get_text_config().hidden_size) for shape in shapes)
     tiles = sum(len(tiling.heights) * len(tiling.widths) for tiling in tilings)
     other = tensor_bytes(model) - sum(map(math.prod, shapes)) * model.dtype.itemsize

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from blrinfer.converters.recipe import Recipe
 from blrinfer.errors import BlrinferError
-from blrinfer.models.opening import MERGE_ADAPTER, Source
-from blrinfer.models.records import METHOD, quantization_method
-from blrinfer.models.walk import compressed_layers, counted_layers
+from blrinfer.models.checkpoint.schema import METHOD, quantization_method
+from blrinfer.models.checkpoint.sources import MERGE_ADAPTER, Source
+from blrinfer.models.layers import compressed_layers, target_layers
 
 
 def _refuse(done: str) -> BlrinferError:
@@ -38,7 +38,7 @@ def check_structure(model: nn.Module, recipe: Recipe) -> None:
     check_dense(getattr(model, "config", None))
     if compressed_layers(model):
         raise _refuse("compressed")
-    if not (layers := counted_layers(model)):
+    if not (layers := target_layers(model)):
         raise BlrinferError(f"the {type(model).__name__} has no linear layers inside it")
     recipe.check(layers)
 

@@ -12,8 +12,8 @@ from blrinfer.converters.structures import structure_of
 from blrinfer.converters.tiles import LayerFit, fit_together, whole_if_better
 from blrinfer.errors import BlrinferError
 from blrinfer.formats.quantized import FLOAT, bytes_a_value
-from blrinfer.models.layer import TLRLinear
-from blrinfer.models.walk import bias_of, set_dense, weight_of
+from blrinfer.models.layers import bias_of, set_dense, weight_of
+from blrinfer.models.linear import TLRLinear
 
 
 @dataclass

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from blrinfer.converters.blocks import Runner, watching
-from blrinfer.eval.quality import ROWS_AT_ONCE
+from blrinfer.eval.scores import ROWS_AT_ONCE
 from blrinfer.models.experts import experts_in
-from blrinfer.models.walk import dense_layers, shape_of
+from blrinfer.models.layers import dense_layers, shape_of
 
 _PRIOR = 0.25  # of an average expert's tokens
 

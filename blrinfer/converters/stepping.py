@@ -12,7 +12,7 @@ from transformers.cache_utils import DynamicLayer, StaticCache
 from blrinfer.converters.determinism import deterministic_mode
 from blrinfer.errors import BlrinferError
 from blrinfer.models.graphs import replaying, static_cache
-from blrinfer.models.walk import cache_keyword
+from blrinfer.models.layers import cache_keyword
 
 # From a batch's new tokens, and whether they begin its texts, to the next token's logits.
 Step = Callable[[Tensor, bool], Tensor]

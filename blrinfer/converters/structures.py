@@ -12,7 +12,7 @@ from blrinfer.converters.settings import Settings
 from blrinfer.converters.storing import packed
 from blrinfer.converters.tiles import LayerFit
 from blrinfer.converters.whitening import damped
-from blrinfer.models.layer import BlastLinear, CompressedLinear, MonarchLinear, TLRLinear
+from blrinfer.models.linear import BlastLinear, CompressedLinear, MonarchLinear, TLRLinear
 
 
 class Structure(NamedTuple):

@@ -15,7 +15,7 @@ from blrinfer.converters.statistics import Wiring, backward_pass, loss_gradient,
 from blrinfer.converters.structures import start_fit
 from blrinfer.converters.tiles import LayerFit
 from blrinfer.errors import BlrinferError
-from blrinfer.models.walk import weight_of
+from blrinfer.models.layers import weight_of
 from blrinfer.progress import track
 
 
@@ -83,13 +83,16 @@ def _survey_block(runner: Runner, index: int, settings: Settings, scratch: Scrat
         return part
 
     found = BlockSurvey(wiring, reorderings, {})
-    for part in runner.team.map(layer, wiring.names):
+    for part in runner.processes.map(layer, wiring.names):
         found.options |= part.options
         found.sizes |= part.sizes
     for mlp in reorderings:
         if settings.narrows and can_narrow(runner, index, block, mlp, hidden):
             whole = Width(mlp.neurons, 0.0, {name: found.options[name] for name in (*mlp.producers, mlp.consumer)})
-            found.widths[mlp.consumer] = [whole, *narrower(block, mlp, statistics, settings.method, start, runner.team)]
+            found.widths[mlp.consumer] = [
+                whole,
+                *narrower(block, mlp, statistics, settings.method, start, runner.processes),
+            ]
     return found
 
 

@@ -11,18 +11,17 @@ from blrinfer.converters.planning import plan_conversion, require_memory, stored
 from blrinfer.converters.scratch import resumable
 from blrinfer.converters.settings import Settings
 from blrinfer.converters.unfinished import fingerprint, folder_for
+from blrinfer.data.sources import local_text, pieces
+from blrinfer.distributed import process_group
 from blrinfer.errors import BlrinferError
-from blrinfer.eval.documents import local_text, pieces
-from blrinfer.models.card import card_text
-from blrinfer.models.checkpoint import load_complete, load_tokenizer
+from blrinfer.models.checkpoint.card import card_text
+from blrinfer.models.checkpoint.folder import check_destination
+from blrinfer.models.checkpoint.load import load_complete, load_tokenizer, open_streamed
+from blrinfer.models.checkpoint.save import check_savable, save, save_streamed
+from blrinfer.models.checkpoint.summary import inspect
 from blrinfer.models.devices import pick_device
-from blrinfer.models.folder import check_destination
-from blrinfer.models.memory import held_to, room_on
-from blrinfer.models.streaming import opened
-from blrinfer.models.summary import inspect
-from blrinfer.models.writing import check_savable, save, save_streamed
+from blrinfer.models.memory import enforcing, memory_budget
 from blrinfer.sizes import size
-from blrinfer.team import launched
 
 
 def _require_disk(output: Path, needed: float) -> None:
@@ -43,40 +42,46 @@ def compress_to(
 ) -> dict[str, Any] | None:
     """Gives the report, in the first process alone. After an interruption, the same call goes on."""
     check_destination(output, overwrite, source=source, text=local_text(settings.calibration))
-    with launched(pick_device(device)) as (team, where):
-        room, skeleton = room_on(where, cap), stored_language_model(source, settings)
-        if skeleton is None:
-            if team.size > 1:
+    with process_group(pick_device(device)) as (processes, where):
+        memory, build_meta_model = memory_budget(where, cap), stored_language_model(source, settings)
+        if build_meta_model is None:
+            if processes.size > 1:
                 raise BlrinferError("only a language model's work can be shared; run one process")
-            with held_to(room):
+            with enforcing(memory):
                 model = load_complete(source, device_map=where)
                 save(compress_other(model, None, None, settings, where, progress), output, overwrite)
             return inspect(output)["report"]
 
-        plan, tokenizer = plan_conversion(skeleton, settings, room, team.size), load_tokenizer(source)
+        plan, tokenizer = plan_conversion(build_meta_model, settings, memory, processes.size), load_tokenizer(source)
         require_memory(plan)
         if settings.calibration not in ("self", "none"):  # so that a mistake in it comes before the download
             any(pieces(settings.calibration, "train", "--calibration", tokenizer))
         run = {
             **asdict(settings),
-            "model": [source, fingerprint(source), getattr(skeleton.config, "_commit_hash", None)],
+            "model": [source, fingerprint(source), getattr(build_meta_model.config, "_commit_hash", None)],
             "text file": fingerprint(settings.calibration),
             "device type": where.type,
-            "process count": team.size,
+            "process count": processes.size,
         }
         folder = folder_for(output, scratch_dir)
         if folder.resolve().is_relative_to(output.resolve()):
             raise BlrinferError("--scratch-dir is inside the output folder, which appears only at the end; move it out")
         _require_disk(output, plan.output_bytes)
-        with resumable(folder, run, team) as scratch:
+        with resumable(folder, run, processes) as scratch:
             scratch.require(plan.scratch_bytes)
-            with opened(source, scratch.folder) as dense:
+            with open_streamed(source, scratch.folder) as dense:
                 check_savable(dense.config)
                 result = convert(
-                    dense.with_split_experts(), tokenizer, settings, plan, scratch, progress and team.leads, team
+                    dense.with_split_experts(),
+                    tokenizer,
+                    settings,
+                    plan,
+                    scratch,
+                    progress and processes.is_main,
+                    processes,
                 )
-                if team.leads:
+                if processes.is_main:
                     save_streamed(
                         result, tokenizer, card_text(result.config.quantization_config.report), output, overwrite
                     )
-    return result.config.quantization_config.report if team.leads else None
+    return result.config.quantization_config.report if processes.is_main else None

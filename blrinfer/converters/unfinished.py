@@ -9,8 +9,8 @@ from typing import Any
 
 from safetensors import SafetensorError
 
+from blrinfer.data.sources import without_column
 from blrinfer.errors import BlrinferError, CannotWrite
-from blrinfer.eval.documents import without_column
 
 _RUN = "run.json"
 

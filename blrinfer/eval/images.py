@@ -8,47 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from blrinfer.data.images import ImageBatches, list_images
 from blrinfer.errors import BlrinferError
-from blrinfer.eval.examples import Example, outputs_of
-from blrinfer.models.checkpoint import load_image_processor, load_to_run
+from blrinfer.models.checkpoint.load import load_image_processor, load_to_run
 from blrinfer.models.devices import pick_device
-from blrinfer.models.memory import held_to, room_on
+from blrinfer.models.examples import Example, outputs_of
+from blrinfer.models.memory import enforcing, memory_budget
 from blrinfer.progress import track
-
-_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
-_BATCH = 8
-
-
-def list_images(folder: str, flag: str) -> list[Path]:
-    if not Path(folder).is_dir():
-        raise BlrinferError(f"an image model needs a folder of images as {flag}, and {folder!r} is none")
-    paths = (path for path in Path(folder).rglob("[!.]*") if path.suffix.lower() in _SUFFIXES and path.is_file())
-    if not (found := sorted(paths)):
-        raise BlrinferError(f"{folder} has no files that end in {', '.join(_SUFFIXES)}")
-    return found
-
-
-def _opened(path: Path) -> Any:
-    from PIL import Image, ImageOps
-
-    try:
-        with Image.open(path) as image:
-            return ImageOps.exif_transpose(image).convert("RGB")
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise BlrinferError(f"cannot read the image {path}: {error}") from None
-
-
-class ImageBatches(Sequence[Example]):
-    """Read as they are asked for."""
-
-    def __init__(self, paths: Sequence[Path], processor: Any) -> None:
-        self._batches, self._processor = [paths[n : n + _BATCH] for n in range(0, len(paths), _BATCH)], processor
-
-    def __len__(self) -> int:
-        return len(self._batches)
-
-    def __getitem__(self, index: Any) -> Any:
-        return dict(self._processor([_opened(path) for path in self._batches[index]], return_tensors="pt"))
 
 
 def _labels(paths: Sequence[Path], config: Any) -> Tensor | None:
@@ -95,9 +61,9 @@ def classify(
 def measure_images(
     name: str, folder: str, baseline_name: str | None, device: str | None, cap: int | None = None
 ) -> dict[str, Any]:
-    room = room_on(pick_device(device), cap)
-    with held_to(room):
-        return _measured(name, folder, baseline_name, room.device)
+    memory = memory_budget(pick_device(device), cap)
+    with enforcing(memory):
+        return _measured(name, folder, baseline_name, memory.device)
 
 
 def _measured(name: str, folder: str, baseline_name: str | None, where: torch.device) -> dict[str, Any]:

@@ -6,26 +6,27 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from blrinfer.data.text import window_length
 from blrinfer.errors import BlrinferError, explained
-from blrinfer.eval.capped import least_bytes
-from blrinfer.eval.text import window_length
-from blrinfer.models.checkpoint import load_tokenizer
+from blrinfer.eval.perplexity import least_bytes
+from blrinfer.models.checkpoint.load import load_tokenizer, open_streamed
 from blrinfer.models.devices import pick_device
 from blrinfer.models.footprint import footprint
-from blrinfer.models.memory import Room, held_to, room_on
-from blrinfer.models.streaming import opened
+from blrinfer.models.memory import MemoryBudget, enforcing, memory_budget
 
 
-def _scores(name: str, tasks: list[str], manager: Any, limit: int | None, seq_len: int | None, room: Room) -> Any:
+def _scores(
+    name: str, tasks: list[str], manager: Any, limit: int | None, seq_len: int | None, memory: MemoryBudget
+) -> Any:
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
 
     tokenizer = load_tokenizer(name)
-    with opened(name) as model:
-        size, length = footprint(model.outline, room.device), window_length(model.config, seq_len, 2048)
-        room.require(needed := least_bytes([size, size], length), "evaluation", "; a smaller --seq-len needs less")
-        resident = int(min(size.blocks, (room.bytes - needed) / size.block_bytes))
-        harness = HFLM(model.on(room.device, resident), tokenizer=tokenizer, backend="causal", max_length=length)
+    with open_streamed(name) as model:
+        size, length = footprint(model.meta_model, memory.device), window_length(model.config, seq_len, 2048)
+        memory.require(needed := least_bytes([size, size], length), "evaluation", "; a smaller --seq-len needs less")
+        resident = int(min(size.blocks, (memory.bytes - needed) / size.block_bytes))
+        harness = HFLM(model.on(memory.device, resident), tokenizer=tokenizer, backend="causal", max_length=length)
         with explained(f"the harness cannot load or run {', '.join(tasks)}"):
             results = simple_evaluate(harness, tasks=tasks, task_manager=manager, limit=limit)["results"]
     return {
@@ -58,6 +59,6 @@ def measure_tasks(
         raise BlrinferError(
             f"there is no task {unknown[0]!r}; `lm-eval ls tasks` lists them, and --task-dir adds yours"
         )
-    with held_to(room := room_on(pick_device(device), cap)), redirect_stdout(sys.stderr):
-        ours, theirs = (name and _scores(name, tasks, manager, limit, seq_len, room) for name in (model, baseline))
+    with enforcing(memory := memory_budget(pick_device(device), cap)), redirect_stdout(sys.stderr):
+        ours, theirs = (name and _scores(name, tasks, manager, limit, seq_len, memory) for name in (model, baseline))
     return {"model": model, "baseline": baseline, "limit": limit, "tasks": ours, "baseline_tasks": theirs}

@@ -2,8 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterable, Mapping
-from functools import cache
+from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import TypeVar
 
@@ -32,28 +31,3 @@ def time_in_turn(calls: Mapping[Name, Callable[[], object]], device: torch.devic
         seconds = [end - start for start, end in pairwise(clock)]
     # The first round only warms up.
     return {name: statistics.median(seconds[len(calls) + i :: len(calls)]) for i, name in enumerate(calls)}
-
-
-@cache
-def _capture_stream() -> torch.cuda.Stream:
-    return torch.cuda.Stream()
-
-
-def captured(calls: Iterable[Callable[[], object]]) -> Callable[[], None]:
-    """The calls, one after another, as the replay of one CUDA graph."""
-    calls, graph, stream = list(calls), torch.cuda.CUDAGraph(), _capture_stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        calls[0]()
-        graph.capture_begin()
-        try:
-            for call in calls:
-                call()
-        finally:
-            graph.capture_end()
-    torch.cuda.current_stream().wait_stream(stream)
-
-    def replay(keep_alive: object = calls) -> None:
-        graph.replay()
-
-    return replay

@@ -80,7 +80,7 @@ def bytes_a_value(name: str, itemsize: int) -> float:
     return STORAGES[name].bits / 8 + itemsize / (STORAGES[name].group or math.inf)
 
 
-def turned(layout: TLRLayout, outer: Tensor, back: bool = False) -> Tensor:
+def transposed_panels(layout: TLRLayout, outer: Tensor, back: bool = False) -> Tensor:
     """The packed outer factor with each tile row's panel transposed."""
     columns = len(layout.widths)
     rows = [layout.tiles[start : start + columns] for start in range(0, len(layout.tiles), columns)]
@@ -113,4 +113,4 @@ class QuantizedTLR(NamedTuple):
     def decoded(self) -> PackedTLR:
         outer = self.storage.decode(self.outer, self.outer_scales, self.layout.outer_size)
         inner = self.storage.decode(self.inner, self.inner_scales, self.layout.inner_size)
-        return PackedTLR(self.layout, turned(self.layout, outer, back=True), inner)
+        return PackedTLR(self.layout, transposed_panels(self.layout, outer, back=True), inner)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import torch
 
 from blrinfer.models.devices import running_dtype
-from blrinfer.models.layer import CompressedLinear
-from blrinfer.models.walk import find_blocks, is_dense, shape_of
+from blrinfer.models.layers import find_blocks, is_dense, shape_of
+from blrinfer.models.linear import CompressedLinear
 
 
 class Footprint(NamedTuple):

@@ -9,7 +9,7 @@ from transformers import TextStreamer
 
 from blrinfer.errors import BlrinferError, explained
 from blrinfer.models.graphs import replaying, static_cache
-from blrinfer.models.walk import cache_keyword, check_tokens, context_length
+from blrinfer.models.layers import cache_keyword, check_tokens, context_length
 
 # Below this the capture, and the first steps that come before it, are most of the run.
 _GRAPH_PAYS_FROM = 8

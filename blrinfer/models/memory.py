@@ -45,7 +45,7 @@ def release_pinned_memory(device: torch.device) -> None:
         torch._C._host_emptyCache()
 
 
-class Room(NamedTuple):
+class MemoryBudget(NamedTuple):
     device: torch.device
     bytes: float  # infinite on a CPU without a cap
     capped: bool = False
@@ -59,14 +59,14 @@ class Room(NamedTuple):
             )
 
 
-def room_on(device: torch.device, cap: int | None = None) -> Room:
+def memory_budget(device: torch.device, cap: int | None = None) -> MemoryBudget:
     """The cap, or less if the card or torch's memory fraction allows less."""
     free, device = math.inf, pick_device(device)  # which gives it an index
     if device.type == "cuda":
         unused, total = torch.cuda.mem_get_info(device)
         allowed = torch.cuda.get_per_process_memory_fraction(device) * total
         free = min(unused + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
-    return Room(device, cap, True) if cap is not None and cap <= free else Room(device, free)
+    return MemoryBudget(device, cap, True) if cap is not None and cap <= free else MemoryBudget(device, free)
 
 
 def _set_expandable(on: bool) -> None:
@@ -79,15 +79,15 @@ def _set_expandable(on: bool) -> None:
 
 
 @contextmanager
-def held_to(room: Room) -> Iterator[None]:
+def enforcing(memory: MemoryBudget) -> Iterator[None]:
     """Make torch's allocator enforce a cap. On a CPU it is only planned for."""
-    device = room.device
-    if device.type != "cuda" or not room.capped:
+    device = memory.device
+    if device.type != "cuda" or not memory.capped:
         yield
         return
     earlier, total = torch.cuda.get_per_process_memory_fraction(device), torch.cuda.mem_get_info(device)[1]
     torch.cuda.empty_cache()
-    allowed = (room.bytes + torch.cuda.memory_allocated(device)) / total
+    allowed = (memory.bytes + torch.cuda.memory_allocated(device)) / total
     torch.cuda.set_per_process_memory_fraction(min(earlier, allowed), device)
     _set_expandable(True)
     try:

@@ -1,26 +1,17 @@
 """A model whose blocks are read when they are needed, so that it never has to be whole in any memory."""
 
 import copy
-import logging
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.hooks import remove_hook_from_module
-from accelerate.utils import has_offloaded_params
 from torch import Tensor, nn
 
-from blrinfer.models.checkpoint import load_complete, stored_skeleton
 from blrinfer.models.devices import running_dtype
 from blrinfer.models.experts import experts_in, split_experts
-from blrinfer.models.opening import Source
-from blrinfer.models.shards import check_shapes
-from blrinfer.models.walk import find_blocks
+from blrinfer.models.layers import find_blocks
 
 
 def named_tensors(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
@@ -45,29 +36,29 @@ def blocks_path(model: nn.Module) -> str:
     return next(name for name, module in model.named_modules() if module is blocks)
 
 
-class Streamed:
+class StreamedModel:
     """`outline` is the model with its blocks' parameters on the meta device, and `read` gives one by its full name.
 
     Its copies share memory with what was read, wherever that needs no conversion.
     """
 
-    def __init__(self, outline: Any, read: Callable[[str], Tensor]) -> None:
-        self.outline, self.read = outline, read
-        self.path, self.blocks = blocks_path(outline), find_blocks(outline)[1]
-        self.config, self.dtype = outline.config, outline.dtype
+    def __init__(self, meta_model: Any, read: Callable[[str], Tensor]) -> None:
+        self.meta_model, self.read = meta_model, read
+        self.path, self.blocks = blocks_path(meta_model), find_blocks(meta_model)[1]
+        self.config, self.dtype = meta_model.config, meta_model.dtype
 
     @classmethod
-    def of(cls, model: Any) -> "Streamed":
+    def of(cls, model: Any) -> "StreamedModel":
         """Of a model in memory, which is left as it is."""
         inside = {id(parameter) for parameter in find_blocks(model)[1].parameters()}
-        outline = _copy_with(model, "", lambda _, tensor: tensor.to("meta") if id(tensor) in inside else tensor)
-        return cls(outline.eval(), named_tensors(model).__getitem__)
+        meta_model = _copy_with(model, "", lambda _, tensor: tensor.to("meta") if id(tensor) in inside else tensor)
+        return cls(meta_model.eval(), named_tensors(model).__getitem__)
 
-    def variant(self, read: Callable[[str], Tensor]) -> "Streamed":
+    def variant(self, read: Callable[[str], Tensor]) -> "StreamedModel":
         """One with an outline and a config of its own, which the caller may change."""
-        return Streamed(_copy_with(self.outline, "", lambda _, tensor: tensor), read)
+        return StreamedModel(_copy_with(self.meta_model, "", lambda _, tensor: tensor), read)
 
-    def with_split_experts(self) -> "Streamed":
+    def with_split_experts(self) -> "StreamedModel":
         """The same model, with every expert's matrices as linear layers."""
 
         def read(name: str) -> Tensor:
@@ -75,8 +66,8 @@ class Streamed:
                 return self.read(name)
             return experts[owner].part_of(name.removeprefix(f"{owner}."), lambda stack: self.read(f"{owner}.{stack}"))
 
-        split_experts((split := self.variant(read)).outline)
-        experts = experts_in(split.outline)
+        split_experts((split := self.variant(read)).meta_model)
+        experts = experts_in(split.meta_model)
         return split
 
     def value(self, name: str, tensor: Tensor, device: torch.device | None, dtype: torch.dtype | None = None) -> Tensor:
@@ -98,7 +89,7 @@ class Streamed:
 
     def whole(self, device: torch.device) -> Any:
         """An ordinary model, which shares no memory."""
-        return _copy_with(self.outline, "", lambda name, tensor: self.value(name, tensor, device).clone()).to(device)
+        return _copy_with(self.meta_model, "", lambda name, tensor: self.value(name, tensor, device).clone()).to(device)
 
     def on(self, device: torch.device, resident: int) -> Any:
         """A model to call. The blocks after the first `resident` are read at each call, and then let go."""
@@ -110,7 +101,7 @@ class Streamed:
         def visitor(index: int) -> Callable[..., Any]:
             return lambda *args, **kwargs: self.block(index, device)(*args, **kwargs)
 
-        model = _copy_with(self.outline, "", outside, self.config).requires_grad_(False)
+        model = _copy_with(self.meta_model, "", outside, self.config).requires_grad_(False)
         blocks = model.get_submodule(self.path)
         for index in range(len(blocks)):
             if index < resident:
@@ -118,41 +109,3 @@ class Streamed:
             else:
                 blocks[index].forward = visitor(index)
         return model
-
-
-def _blocks_on_disk(model: nn.Module) -> dict[str, str]:
-    """A device map that leaves the blocks in their files, and puts all else on the host."""
-    places, parents = {(path := blocks_path(model)): "disk"}, path.split(".")
-    for depth, step in enumerate(parents):
-        parent = model.get_submodule(".".join(parents[:depth]))
-        own = chain(parent.named_children(), parent.named_parameters(recurse=False), parent.named_buffers("", False))
-        places |= {".".join([*parents[:depth], name]): "cpu" for name, _ in own if name != step}
-    return places
-
-
-@contextmanager
-def _quiet(name: str) -> Iterator[None]:
-    logger = logging.getLogger(name)
-    earlier, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = earlier
-
-
-@contextmanager
-def opened(source: Source, scratch: Path | None = None) -> Iterator[Streamed]:
-    """A stored model. Weights that transformers rearranges as it loads, such as experts, pass through `scratch`."""
-    with tempfile.TemporaryDirectory(prefix="rearranged-", dir=scratch) as folder:
-        places = _blocks_on_disk(stored_skeleton(source))
-        with _quiet("accelerate.big_modeling"):  # it warns that weights are on disk
-            model = load_complete(source, device_map=places, offload_folder=folder)
-        weights = next(filter(has_offloaded_params, model.modules()))._hf_hook.weights_map.dataset
-        on_disk = {name: tensor for name, tensor in model.named_parameters() if tensor.is_meta}
-        check_shapes(on_disk, {name: tuple(weights[name].shape) for name in on_disk if name in weights.index})
-        remove_hook_from_module(model, recurse=True)
-        del model.hf_device_map
-        for module in model.modules():
-            # accelerate leaves each a bound method of its own, and that cycle would keep a block's copies in memory.
-            vars(module).pop("forward", None)
-        yield Streamed(model, weights.__getitem__)

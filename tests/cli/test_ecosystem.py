@@ -17,8 +17,8 @@ from huggingface_hub.utils import filter_repo_objects
 from PIL import Image
 
 import blrinfer
-from blrinfer.models import publishing
-from blrinfer.models.card import card_text
+from blrinfer.integrations.transformers import publishing
+from blrinfer.models.checkpoint.card import card_text
 from tests import tiny
 
 FLAGS = ("--samples", 16, "--seq-len", 32, "--device", "cpu")

@@ -8,9 +8,9 @@ import blrinfer
 from blrinfer.converters import blocks
 from blrinfer.converters.compress import compress_language
 from blrinfer.converters.settings import Method, Settings
-from blrinfer.models.memory import HOST, room_on
-from blrinfer.models.summary import summarize
-from blrinfer.models.walk import compressed_layers, dense_layers, find_blocks, weight_of
+from blrinfer.models.checkpoint.summary import summarize
+from blrinfer.models.layers import compressed_layers, dense_layers, find_blocks, weight_of
+from blrinfer.models.memory import HOST, memory_budget
 from tests import tiny
 
 
@@ -20,7 +20,7 @@ def divergence(model):
 
 def converted(name="llama", structure="auto", dense=None, **method):
     settings = Settings(0.6, structure, samples=64, seq_len=32, method=Method(**method))
-    return compress_language(dense or tiny.model(name), None, settings, room_on(HOST), None, progress=False)
+    return compress_language(dense or tiny.model(name), None, settings, memory_budget(HOST), None, progress=False)
 
 
 @pytest.mark.parametrize("keep", [0.3, 0.55, 0.9])

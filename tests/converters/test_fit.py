@@ -14,7 +14,7 @@ from blrinfer.converters.storing import packed
 from blrinfer.converters.tiles import LayerFit, fit_together
 from blrinfer.converters.trainable import TrainableTiles
 from blrinfer.formats.grid import Grid
-from blrinfer.models.streaming import Streamed
+from blrinfer.models.streaming import StreamedModel
 from tests import tiny
 
 
@@ -95,7 +95,7 @@ def test_neurons_are_sorted_only_where_that_changes_nothing(position_matters):
     if position_matters:
         model.model.layers[0].mlp.act_fn = torch.nn.LayerNorm(184)
         model.model.layers[0].mlp.act_fn.weight.detach().normal_()
-    runner = Runner(Streamed.of(model), torch.device("cpu"), 16)
+    runner = Runner(StreamedModel.of(model), torch.device("cpu"), 16)
     block, hidden = runner.block(0), runner.embed(torch.randint(96, (4, 16)))
     wiring = trace(runner, 0, block, hidden)
     before = runner.run(0, block, hidden)
@@ -106,7 +106,7 @@ def test_neurons_are_sorted_only_where_that_changes_nothing(position_matters):
 
 
 def test_the_gradient_at_the_last_block_is_autograds():
-    runner, tokens = Runner(Streamed.of(tiny.model()), torch.device("cpu"), 16), torch.randint(96, (3, 16))
+    runner, tokens = Runner(StreamedModel.of(tiny.model()), torch.device("cpu"), 16), torch.randint(96, (3, 16))
     hidden = torch.randn(3, 16, 64, requires_grad=True)
     logits = runner.logits(tokens, hidden)[:, :-1].flatten(0, 1)
     torch.nn.functional.cross_entropy(logits, tokens[:, 1:].flatten(), reduction="sum").backward()

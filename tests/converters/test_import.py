@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import save_file
 
 import blrinfer
-from blrinfer.models.summary import inspect
-from blrinfer.models.walk import as_stored, counted_layers, weight_of
+from blrinfer.models.checkpoint.summary import inspect
+from blrinfer.models.layers import as_stored, target_layers, weight_of
 from tests import tiny
 from tests.kernels.cases import relative_error
 
@@ -36,7 +36,7 @@ def foreign(folder, factor, name="llama", edit=None, **fields):
     """Writes the checkpoint, and gives the dense model that it stands for. One layer stays dense."""
     model = tiny.model(name)
     tensors = {key: tensor.clone() for key, tensor in model.state_dict().items() if key != "lm_head.weight"}
-    for key, layer in list(counted_layers(model).items())[1:]:
+    for key, layer in list(target_layers(model).items())[1:]:
         key, (parts, weight) = f"{model.base_model_prefix}.{key}", factor(*weight_of(layer).shape)
         del tensors[f"{key}.weight"]
         tensors |= {f"{key}.{part}": tensor for part, tensor in parts.items()}
@@ -76,7 +76,7 @@ def test_a_pickle_of_plain_tensors_imports(run, tmp_path):
 
 def test_an_interleaved_model_recovers(run, tmp_path):
     teacher = foreign(tmp_path / "in", monarch, "gpt2")
-    for layer in counted_layers(teacher).values():
+    for layer in target_layers(teacher).values():
         layer.weight.data *= 1.2
     teacher.save_pretrained(tmp_path / "teacher")
     run("import", tmp_path / "in", "-o", tmp_path / "a")

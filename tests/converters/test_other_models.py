@@ -10,8 +10,8 @@ from torch import nn
 import blrinfer
 from blrinfer.converters import modules
 from blrinfer.errors import BlrinferError, CheckpointError
-from blrinfer.models.summary import inspect
-from blrinfer.models.walk import compressed_layers
+from blrinfer.models.checkpoint.summary import inspect
+from blrinfer.models.layers import compressed_layers
 from tests.kernels.cases import relative_error
 
 QUIET = {"device": "cpu", "progress": False}

@@ -8,8 +8,8 @@ import transformers
 import blrinfer
 from blrinfer.converters.rounding import rounded, scales_for
 from blrinfer.formats.quantized import STORAGES
-from blrinfer.models.summary import summarize
-from blrinfer.models.walk import compressed_layers
+from blrinfer.models.checkpoint.summary import summarize
+from blrinfer.models.layers import compressed_layers
 from tests import tiny
 
 FLAGS = ("--samples", 16, "--seq-len", 32, "--device", "cpu")

@@ -8,7 +8,7 @@ from accelerate.state import AcceleratorState
 import blrinfer
 from blrinfer.converters.recovery import student, train
 from blrinfer.converters.recovery.state import State
-from blrinfer.models.summary import inspect
+from blrinfer.models.checkpoint.summary import inspect
 from tests import tiny
 from tests.kernels.cases import relative_error
 

@@ -4,7 +4,7 @@ import torch
 from blrinfer.converters import sampling
 from blrinfer.converters.determinism import repeatably
 from blrinfer.converters.stepping import REPLAYED_TYPES
-from blrinfer.models.streaming import Streamed
+from blrinfer.models.streaming import StreamedModel
 from tests import tiny
 from tests.models.test_graphs import Recording, record_graphs
 
@@ -40,6 +40,6 @@ def test_one_graph_serves_every_batch(name, device, monkeypatch):
 def test_blocks_that_are_read_at_each_step_are_not_captured(monkeypatch):
     record_graphs(monkeypatch)
     model, prompts = tiny.model(), torch.randint(96, (5, 1))
-    streamed = Streamed.of(model).on(model.device, resident=1)
+    streamed = StreamedModel.of(model).on(model.device, resident=1)
     check_drawn(model, prompts, sampling.sample(streamed, prompts, 16, seed=7, progress=False))
     assert Recording.replays == 0

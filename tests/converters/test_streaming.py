@@ -21,9 +21,9 @@ from blrinfer.cli import main
 from blrinfer.converters import planning, scratch
 from blrinfer.converters.blocks import watching
 from blrinfer.converters.settings import Settings
-from blrinfer.models import writing
-from blrinfer.models.blockwise import Stop
-from blrinfer.models.memory import Room
+from blrinfer.models.adapter import Stop
+from blrinfer.models.checkpoint import save as writing
+from blrinfer.models.memory import MemoryBudget
 from blrinfer.sizes import parse_size
 from tests import tiny
 
@@ -102,7 +102,7 @@ def test_the_same_command_goes_on_and_gives_the_same_files(step, fault, run, den
 def test_a_kill_while_the_checkpoint_is_written(run, dense_folder, tmp_path):
     command = ("compress", dense_folder, "-o", tmp_path / "out", "--scratch-dir", tmp_path / "disk", *FLAGS)
     script = (
-        "import os, signal, sys, blrinfer.cli, blrinfer.models.writing as writing\n"
+        "import os, signal, sys, blrinfer.cli, blrinfer.models.checkpoint.save as writing\n"
         "writing.write_generation_config = lambda *_: os.kill(os.getpid(), signal.SIGKILL)\n"
         "blrinfer.cli.main(sys.argv[1:])"
     )
@@ -117,9 +117,9 @@ def test_a_kill_while_the_checkpoint_is_written(run, dense_folder, tmp_path):
 
 def test_two_runs_cannot_share_a_folder(tmp_path):
     with (
-        scratch.resumable(tmp_path / "work", {}, scratch.ALONE),
+        scratch.resumable(tmp_path / "work", {}, scratch.SINGLE_PROCESS),
         pytest.raises(blrinfer.BlrinferError, match="another run is at work"),
-        scratch.resumable(tmp_path / "work", {}, scratch.ALONE),
+        scratch.resumable(tmp_path / "work", {}, scratch.SINGLE_PROCESS),
     ):
         pass
 
@@ -179,8 +179,8 @@ def llama_3_8b(blocks=32):
 
 def test_plan_for_a_model_larger_than_the_gpu(monkeypatch):
     monkeypatch.setattr(planning, "bfloat16_pays", lambda *_: True)
-    small, large = (Room(torch.device("cuda"), gibibytes * 2**30) for gibibytes in (12, 78))
-    plan, roomy = (planning.plan_conversion(llama_3_8b(), Settings(), room) for room in (small, large))
+    small, large = (MemoryBudget(torch.device("cuda"), gibibytes * 2**30) for gibibytes in (12, 78))
+    plan, roomy = (planning.plan_conversion(llama_3_8b(), Settings(), memory) for memory in (small, large))
     assert plan.least_bytes == planning.plan_conversion(llama_3_8b(2), Settings(), small).least_bytes < small.bytes
     assert plan.scratch_bytes < 50e9 and plan.home.type == "cpu"
     assert plan.sampling.resident < 32 and plan.sampling.length < 1024
@@ -191,8 +191,8 @@ def test_sampling_takes_spare_memory_only_to_keep_its_texts_long(monkeypatch):
     monkeypatch.setattr(planning, "bfloat16_pays", lambda *_: True)
 
     def sampling(blocks, gibibytes):
-        room = Room(torch.device("cuda"), gibibytes * 2**30)
-        return planning.plan_conversion(llama_3_8b(blocks), Settings(), room).sampling
+        memory = MemoryBudget(torch.device("cuda"), gibibytes * 2**30)
+        return planning.plan_conversion(llama_3_8b(blocks), Settings(), memory).sampling
 
     assert sampling(12, 12) == sampling(12, 20) and sampling(32, 30) == sampling(32, 78)
     assert sampling(32, 12).length < 512 <= sampling(32, 22).length

@@ -11,12 +11,12 @@ from blrinfer.converters.blast import BlastFit
 from blrinfer.converters.recipe import Recipe
 from blrinfer.converters.tiles import LayerFit
 from blrinfer.errors import BlrinferError, CheckpointError
-from blrinfer.eval.synthetic import random_blast
 from blrinfer.formats.blast import BlastLayout
 from blrinfer.formats.grid import Grid
-from blrinfer.models.summary import inspect, summarize
+from blrinfer.models.checkpoint.summary import inspect, summarize
 from tests import tiny
 from tests.kernels.cases import relative_error
+from workbench.synthetic import random_blast
 
 STRUCTURES = ["monarch", "blast"]
 

@@ -5,12 +5,13 @@ import pytest
 import torch
 
 import blrinfer
-from blrinfer.eval.capped import evaluate_within, least_bytes
-from blrinfer.eval.quality import evaluate
-from blrinfer.models.blockwise import require_blockwise
+from blrinfer.eval.perplexity import evaluate_within, least_bytes
+from blrinfer.eval.scores import evaluate
+from blrinfer.models.adapter import require_blockwise
+from blrinfer.models.checkpoint.load import open_streamed
 from blrinfer.models.footprint import footprint
-from blrinfer.models.memory import HOST, Room
-from blrinfer.models.streaming import Streamed, opened
+from blrinfer.models.memory import HOST, MemoryBudget
+from blrinfer.models.streaming import StreamedModel
 from blrinfer.sizes import parse_size
 from tests import tiny
 
@@ -21,29 +22,31 @@ def test_a_block_at_a_time_scores_as_whole_models_do(name, tmp_path):
     tiny.compressed(name).save_pretrained(tmp_path)
     expected = evaluate(blrinfer.load(tmp_path), windows, dense)
     for spare in (0, 10**9):
-        room = Room(HOST, least_bytes([footprint(dense, HOST)] * 2, 40) + spare)
-        with opened(tmp_path) as model:
-            assert evaluate_within(room, [model, Streamed.of(dense)], windows) == pytest.approx(expected, rel=1e-5)
+        memory = MemoryBudget(HOST, least_bytes([footprint(dense, HOST)] * 2, 40) + spare)
+        with open_streamed(tmp_path) as model:
+            assert evaluate_within(memory, [model, StreamedModel.of(dense)], windows) == pytest.approx(
+                expected, rel=1e-5
+            )
 
 
 def test_blocks_are_let_go_as_the_next_ones_come(dense_folder, monkeypatch):
-    block, alive, counts = Streamed.block, weakref.WeakSet(), []
+    block, alive, counts = StreamedModel.block, weakref.WeakSet(), []
 
     def counted(*arguments):
         alive.add(found := block(*arguments))
         counts.append(len(alive))
         return found
 
-    monkeypatch.setattr(Streamed, "block", counted)
-    with opened(dense_folder) as model:
+    monkeypatch.setattr(StreamedModel, "block", counted)
+    with open_streamed(dense_folder) as model:
         assert all(parameter.is_meta for parameter in model.blocks.parameters())
-        evaluate_within(Room(HOST, 1e9), [model, model], torch.randint(96, (3, 8)))
+        evaluate_within(MemoryBudget(HOST, 1e9), [model, model], torch.randint(96, (3, 8)))
     assert set(counts) == {1}
 
 
 @pytest.mark.parametrize("name", tiny.CONFIGS)
 def test_the_probe_holds_the_embeddings_once_and_leaves_none_behind(name, tmp_path, monkeypatch):
-    on, alive, counts = Streamed.on, weakref.WeakSet(), []
+    on, alive, counts = StreamedModel.on, weakref.WeakSet(), []
 
     def counted(*arguments, **keywords):
         alive.add((found := on(*arguments, **keywords)).get_input_embeddings())
@@ -51,8 +54,8 @@ def test_the_probe_holds_the_embeddings_once_and_leaves_none_behind(name, tmp_pa
         return found
 
     tiny.model(name).save_pretrained(tmp_path)
-    monkeypatch.setattr(Streamed, "on", counted)
-    with opened(tmp_path) as model:
+    monkeypatch.setattr(StreamedModel, "on", counted)
+    with open_streamed(tmp_path) as model:
         gc.disable()
         try:
             require_blockwise(model, HOST)

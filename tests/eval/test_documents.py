@@ -11,7 +11,9 @@ import pyarrow.parquet
 import pytest
 
 from blrinfer import BlrinferError
-from blrinfer.eval import documents, text, text_files
+from blrinfer.data import files as text_files
+from blrinfer.data import sources as documents
+from blrinfer.data import text
 from tests import tiny
 
 ROWS = ['café, "au lait"; noir', "two\nlines", "tab\tand | bar"]

@@ -5,10 +5,10 @@ import pyarrow.parquet
 import pytest
 import torch
 
+from blrinfer.data.sources import pieces
 from blrinfer.errors import BlrinferError
-from blrinfer.eval.documents import pieces
-from blrinfer.eval.protocol import measure
-from blrinfer.eval.quality import Scores
+from blrinfer.eval.perplexity import measure
+from blrinfer.eval.scores import Scores
 from tests import tiny
 
 

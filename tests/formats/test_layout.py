@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blrinfer.errors import BlrinferError
-from blrinfer.eval.synthetic import random_matrix
 from blrinfer.formats.grid import Grid
 from blrinfer.formats.layout import TLRLayout, cut
 from blrinfer.formats.packing import Factors, pack
 from tests.kernels.cases import SMALL, layout, layouts
+from workbench.synthetic import random_matrix
 
 
 def test_outer_factors_go_by_tile_row_and_inner_factors_by_tile_column():

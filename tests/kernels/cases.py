@@ -3,7 +3,6 @@
 import torch
 from hypothesis import strategies as st
 
-from blrinfer.eval.synthetic import random_blast, random_codes, random_matrix
 from blrinfer.formats.blast import BlastLayout
 from blrinfer.formats.layout import TLRLayout
 from blrinfer.formats.quantized import STORAGES, Codes
@@ -12,6 +11,7 @@ from blrinfer.kernels.dispatch import in_turn, plan_for
 from blrinfer.kernels.linear import tlr_linear
 from blrinfer.kernels.quantized.dispatch import key_of, quantized_plan_for
 from blrinfer.kernels.quantized.linear import quantized_linear
+from workbench.synthetic import random_blast, random_codes, random_matrix
 
 # Relative RMS error. The intermediate and the output are each rounded once, which gives about 0.6 of these.
 TOLERANCE = {torch.bfloat16: 4.5e-3, torch.float16: 6e-4, torch.float32: 2e-6, torch.float64: 1e-14}

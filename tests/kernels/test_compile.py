@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import blrinfer
-from blrinfer.eval.synthetic import varied_layout
 from blrinfer.formats.blast import BlastLayout
 from blrinfer.formats.grid import Grid
 from blrinfer.formats.quantized import STORAGES
@@ -20,6 +19,7 @@ from blrinfer.kernels.plan import stages
 from blrinfer.kernels.quantized import dispatch as quantized
 from tests.kernels.cases import ALIGNED, MONARCH, NARROW, SMALL, BlastCase, Case, CodeCase, layout
 from tests.linalg.cases import random_tlr
+from workbench.synthetic import varied_layout
 
 triton = pytest.importorskip("triton")
 

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from blrinfer.errors import BlrinferError
-from blrinfer.eval.synthetic import varied_layout
-from blrinfer.eval.timing import captured
 from blrinfer.formats.blast import BlastLayout
 from blrinfer.formats.grid import Grid
 from blrinfer.kernels import dispatch
 from blrinfer.kernels.tables import JOB_WIDTHS
 from blrinfer.kernels.tuning import HopperConfig
 from tests.kernels.cases import ALIGNED, BLASTS, MONARCH, NARROW, SMALL, BlastCase, Case, layout
+from workbench.graphs import captured
+from workbench.synthetic import varied_layout
 
 pytestmark = pytest.mark.gpu
 

@@ -4,12 +4,12 @@ import pytest
 import torch
 
 from blrinfer.errors import BlrinferError
-from blrinfer.eval.synthetic import varied_layout
-from blrinfer.eval.timing import captured
 from blrinfer.formats.grid import Grid
 from blrinfer.formats.quantized import STORAGES, Codes, QuantizedTLR
 from blrinfer.kernels.quantized.linear import quantized_linear
 from tests.kernels.cases import ALIGNED, SMALL, CodeCase, relative_error
+from workbench.graphs import captured
+from workbench.synthetic import varied_layout
 
 LAYOUTS = SMALL | ALIGNED
 FP8_TOLERANCE = 0.045  # each stage's source is rounded by 2.7%

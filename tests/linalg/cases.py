@@ -90,8 +90,8 @@ class Product:
             out.fill_(torch.nan)
         whole = out if out._base is None else out._base
         around = whole.clone()
-        room = blrinfer.gemm_workspace(a, b, **flags, **options)
-        budget = room.least + int(self.budget * (room.most - room.least))
+        memory = blrinfer.gemm_workspace(a, b, **flags, **options)
+        budget = memory.least + int(self.budget * (memory.most - memory.least))
         analysis = blrinfer.analyze_gemm(a, b, out, workspace_bytes=budget, **flags, **options)
         assert analysis(a, b, out, self.alpha, self.beta) is out and analysis.workspace_bytes <= budget
 

@@ -74,11 +74,11 @@ def test_rectangles_cover_c_once_within_the_budget_and_the_bound_on_tables(case)
 @pytest.mark.parametrize("runs", [1, 2, 3, 7, 30, 1000])
 def test_workspace_queries(runs):
     a, b = random_tlr([32] * 6, [32] * 4, np.arange(24).reshape(6, 4)), random_tlr([32] * 4, [32] * 5, 11)
-    room = blrinfer.gemm_workspace(a, b)
-    budget = room.for_runs(runs)
-    assert room.least <= budget <= room.most and blrinfer.analyze_gemm(a, b, workspace_bytes=budget).runs <= runs
-    if budget > room.least:
+    memory = blrinfer.gemm_workspace(a, b)
+    budget = memory.for_runs(runs)
+    assert memory.least <= budget <= memory.most and blrinfer.analyze_gemm(a, b, workspace_bytes=budget).runs <= runs
+    if budget > memory.least:
         assert blrinfer.analyze_gemm(a, b, workspace_bytes=budget - 1).runs > runs
     else:
-        with pytest.raises(blrinfer.BlrinferError, match=f"needs at least {room.least}"):
+        with pytest.raises(blrinfer.BlrinferError, match=f"needs at least {memory.least}"):
             blrinfer.gemm(a, b, workspace_bytes=budget - 1)

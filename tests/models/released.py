@@ -11,9 +11,9 @@ import transformers
 from safetensors.torch import save_file
 
 import blrinfer
-from blrinfer.models.layer import MonarchLinear
-from blrinfer.models.records import layer_records
-from blrinfer.models.walk import compressed_layers
+from blrinfer.models.checkpoint.schema import layer_records
+from blrinfer.models.layers import compressed_layers
+from blrinfer.models.linear import MonarchLinear
 from tests import tiny
 
 FOLDER = Path(__file__).parent / "format-1"

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import blrinfer
-from blrinfer.models.summary import summarize
+from blrinfer.models.checkpoint.summary import summarize
 from tests import tiny
 
 NAMES = [*tiny.CONFIGS, *tiny.MORE_CONFIGS]

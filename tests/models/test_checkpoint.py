@@ -10,8 +10,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import blrinfer
-from blrinfer.models.walk import compressed_layers
-from blrinfer.models.writing import save
+from blrinfer.models.checkpoint.save import save
+from blrinfer.models.layers import compressed_layers
 from tests import tiny
 
 

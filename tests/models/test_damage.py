@@ -13,9 +13,9 @@ from safetensors.torch import load_file, save_file
 
 import blrinfer
 from blrinfer import CheckpointError
-from blrinfer.models.checkpoint import load_config, skeleton
-from blrinfer.models.plugin import BlrinferConfig
-from blrinfer.models.shards import check_tensors
+from blrinfer.models.checkpoint.load import build_meta_model, load_config
+from blrinfer.models.checkpoint.schema import BlrinferConfig
+from blrinfer.models.checkpoint.verify import check_tensors
 from tests.models.released import FOLDER, KINDS
 
 
@@ -90,12 +90,12 @@ VALUES = st.recursive(
 def test_fuzzed_records_are_refused_or_fit_the_tensors(kind):
     config, file = load_config(FOLDER / kind), FOLDER / kind / "model.safetensors"
     stored = vars(config).pop("quantization_config") | {"report": {}}
-    outline = skeleton(config)
+    meta_model = build_meta_model(config)
 
     @settings(max_examples=60)
     @given(st.data())
     def check(data):
-        fields, model = copy.deepcopy(stored), copy.deepcopy(outline)
+        fields, model = copy.deepcopy(stored), copy.deepcopy(meta_model)
         found = list(places(fields))
         node, key = found[data.draw(st.integers(0, len(found) - 1))]
         action = data.draw(st.sampled_from(["set", "set", "delete", "rename"]))

@@ -11,7 +11,7 @@ import blrinfer
 from blrinfer.eval.speed import decode
 from blrinfer.kernels.dispatch import BACKENDS
 from blrinfer.models import generation
-from blrinfer.models.summary import inspect
+from blrinfer.models.checkpoint.summary import inspect
 from blrinfer.sizes import parse_size
 from tests import tiny
 from tests.kernels.cases import relative_error

@@ -3,8 +3,8 @@ import torch
 from safetensors.torch import load_file
 
 import blrinfer
-from blrinfer.models.layer import KINDS as LAYERS
-from blrinfer.models.summary import inspect
+from blrinfer.models.checkpoint.summary import inspect
+from blrinfer.models.linear import KINDS as LAYERS
 from tests import tiny
 from tests.models.released import FOLDER, KINDS
 

@@ -10,7 +10,7 @@ import transformers
 import blrinfer
 from blrinfer.converters.sampling import sample
 from blrinfer.models.experts import split_experts
-from blrinfer.models.walk import compressed_layers
+from blrinfer.models.layers import compressed_layers
 from tests import tiny
 
 FLAGS = ("--samples", 8, "--seq-len", 32, "--device", "cpu")

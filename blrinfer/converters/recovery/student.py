@@ -22,8 +22,8 @@ from blrinfer.converters.trainable import TrainableTiles
 from blrinfer.converters.whitening import damped, frames, truncate
 from blrinfer.formats.grid import Grid, Tiling
 from blrinfer.formats.layout import TLRLayout
-from blrinfer.models.layer import BlastLinear, CompressedLinear, TLRLinear
-from blrinfer.models.walk import bias_of, copy_module, find_blocks, is_dense, set_dense, weight_of
+from blrinfer.models.layers import bias_of, copy_module, find_blocks, is_dense, set_dense, weight_of
+from blrinfer.models.linear import BlastLinear, CompressedLinear, TLRLinear
 
 
 class _Shell(nn.Module):

@@ -15,7 +15,7 @@ from blrinfer.converters.recovery.settings import Recovery
 from blrinfer.converters.recovery.state import State
 from blrinfer.converters.recovery.student import Student
 from blrinfer.converters.trainable import optimizer_for, schedule
-from blrinfer.eval.quality import logits_of
+from blrinfer.eval.scores import logits_of
 from blrinfer.progress import say, track
 
 _CHECKS = 8  # of the held-out divergence, in a run

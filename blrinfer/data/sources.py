@@ -7,8 +7,8 @@ from typing import Any
 
 import huggingface_hub
 
+from blrinfer.data.files import PLAIN, TABLES, format_of, joined, read_file
 from blrinfer.errors import BlrinferError
-from blrinfer.eval.text_files import PLAIN, TABLES, format_of, joined, read_file
 
 
 def _of_split(names: Iterable[str], split: str) -> list[str]:

@@ -2,26 +2,30 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from transformers import (
+    PreTrainedModel,
+)
 
 from blrinfer.errors import BlrinferError
+from blrinfer.models.layers import context_length, find_blocks, free_parameter
 from blrinfer.models.memory import empty_on
-from blrinfer.models.streaming import Streamed
-from blrinfer.models.walk import context_length, find_blocks, hollow
+from blrinfer.models.streaming import StreamedModel
 
 _PROBE_TOKENS = 8
+DIT = "DiTTransformer2DModel"
 
 
 class Stop(Exception):
     """Raised by a hook that has seen all it needs of a forward pass."""
 
 
-def _refusal(source: Streamed, cause: str) -> BlrinferError:
+def _refusal(source: StreamedModel, cause: str) -> BlrinferError:
     return BlrinferError(
-        f"{type(source.outline).__name__} cannot run a block at a time, because {cause}; blrinfer.compress with "
+        f"{type(source.meta_model).__name__} cannot run a block at a time, because {cause}; blrinfer.compress with "
         "example_inputs runs a model whole, and so does eval without a baseline or a cap"
     )
 
@@ -33,10 +37,12 @@ class Blockwise:
     tensor [windows, length, hidden]. Streams rest on `home`, and come to the device a batch at a time.
     """
 
-    def __init__(self, source: Streamed, device: torch.device, length: int, tokens: int, home: torch.device) -> None:
+    def __init__(
+        self, source: StreamedModel, device: torch.device, length: int, tokens: int, home: torch.device
+    ) -> None:
         """`tokens` is the size of a batch."""
         self.source, self.device, self.home, self._length = source, device, home, length
-        self.prefix, self.blocks = find_blocks(source.outline)
+        self.prefix, self.blocks = find_blocks(source.meta_model)
         self.batch_size = max(1, tokens // length)
         self._arguments: dict[int, list[tuple[tuple[Any, ...], dict[str, Any]]]] = {}
         self._model, self._in_tuple = source.on(device, resident=0), False
@@ -94,8 +100,8 @@ class Blockwise:
     @contextmanager
     def without_ends(self) -> Iterator[None]:
         """Give up the memory of the embeddings and the head, while neither `embed` nor `logits` is needed."""
-        hollow(self._model.get_input_embeddings().weight)
-        hollow(self._model.get_output_embeddings().weight)
+        free_parameter(self._model.get_input_embeddings().weight)
+        free_parameter(self._model.get_output_embeddings().weight)
         yield
         self._model = self.source.on(self.device, resident=0)
 
@@ -143,13 +149,13 @@ class Blockwise:
 
 
 @torch.no_grad()
-def require_blockwise(source: Streamed, device: torch.device) -> None:
+def require_blockwise(source: StreamedModel, device: torch.device) -> None:
     """Refuse a model whose blocks need more than the hidden state, such as the tokens or an earlier block's keys.
 
     Two short windows go through each block in turn, and the first must come out as it does from the whole model.
     """
     length = min(_PROBE_TOKENS, context_length(source.config) or _PROBE_TOKENS)
-    vocabulary = source.outline.get_input_embeddings().num_embeddings
+    vocabulary = source.meta_model.get_input_embeddings().num_embeddings
     tokens = torch.randint(vocabulary, (2, length), generator=torch.Generator().manual_seed(0)).to(device)
     try:
         whole = source.on(device, resident=0)(input_ids=tokens[:1], use_cache=False).logits.float()
@@ -161,3 +167,19 @@ def require_blockwise(source: Streamed, device: torch.device) -> None:
         raise _refusal(source, f"a block fails apart from the others, with {error!r}") from error
     if (apart - whole).norm() > 1e-2 * whole.norm():
         raise _refusal(source, "its blocks take more than the hidden state")
+
+
+Family = Literal["language", "image", "diffusion", "module"]
+
+
+def family_of(model: nn.Module) -> Family:
+    if not isinstance(model, PreTrainedModel):
+        return "diffusion" if is_dit(model) else "module"
+    if type(model).__name__.endswith("ForImageClassification"):
+        return "image"
+    causal = model.get_output_embeddings() is not None and not model.config.is_encoder_decoder and model.can_generate()
+    return "language" if causal else "module"
+
+
+def is_dit(model: nn.Module) -> bool:
+    return type(model).__name__ == DIT and type(model).__module__.startswith("diffusers.")

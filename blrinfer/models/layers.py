@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from blrinfer.errors import BlrinferError
 from blrinfer.models.devices import running_dtype
-from blrinfer.models.layer import CompressedLinear
+from blrinfer.models.linear import CompressedLinear
 
 NEURON_ORDER = "neuron_order"  # the buffer, on an MLP's last layer, that holds each neuron's original index
 
@@ -76,7 +76,7 @@ def resize(layer: Any, height: int, width: int) -> None:
     set_dense(layer, layer.weight.new_empty(height, width), None if bias is None else bias.new_empty(height))
 
 
-def hollow(parameter: Tensor) -> None:
+def free_parameter(parameter: Tensor) -> None:
     """Let go of a parameter's memory. It keeps its shape, and reads as zeros."""
     parameter.data = parameter.new_zeros(()).expand_as(parameter)
 
@@ -141,7 +141,7 @@ def find_blocks(model: nn.Module) -> tuple[str, nn.ModuleList]:
     return max(lists, key=lambda pair: sum(p.numel() for p in pair[1].parameters()))
 
 
-def counted_layers(model: nn.Module) -> dict[str, nn.Module]:
+def target_layers(model: nn.Module) -> dict[str, nn.Module]:
     """The linear layers that keep is a share of, by their names in the base model.
 
     In a model of transformers or diffusers they are those inside its blocks. In any other module they are all.
@@ -150,3 +150,9 @@ def counted_layers(model: nn.Module) -> dict[str, nn.Module]:
     prefix, root = find_blocks(model) if from_library else ("", model)
     modules = root.named_modules(prefix=prefix)
     return {name: layer for name, layer in modules if name and (is_dense(layer) or isinstance(layer, CompressedLinear))}
+
+
+def tensor_bytes(model: nn.Module) -> int:
+    """The bytes of the tensors that a checkpoint of the model holds. Tied ones count once."""
+    tensors = {id(tensor): tensor for tensor in model.state_dict(keep_vars=True).values()}
+    return sum(tensor.nbytes for tensor in tensors.values())

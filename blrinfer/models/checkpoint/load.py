@@ -1,24 +1,43 @@
 """Opening a model, dense or compressed."""
 
 import json
+import logging
+import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
+import transformers
+from accelerate.hooks import remove_hook_from_module
+from accelerate.utils import has_offloaded_params
 from torch import nn
-from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageClassification,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from blrinfer.errors import BlrinferError, CheckpointError, explained
+from blrinfer.models.adapter import Family
+from blrinfer.models.checkpoint.modules import load_module, module_config
+from blrinfer.models.checkpoint.schema import METHOD, quantization_method
+from blrinfer.models.checkpoint.sources import Source, opening
+from blrinfer.models.checkpoint.verify import check_shapes
 from blrinfer.models.devices import running_dtype
-from blrinfer.models.families import NAMES, Family, model_class, stored_family
-from blrinfer.models.modules import load_module, module_config
-from blrinfer.models.opening import Source, opening
+from blrinfer.models.streaming import StreamedModel, blocks_path
 
+NAMES = {"language": "a causal language model", "image": "an image classifier"}
 _HUB_OPTIONS = (
     "cache_dir",
     "force_download",
@@ -31,6 +50,22 @@ _HUB_OPTIONS = (
     "trust_remote_code",
 )
 _PREPROCESSOR_FILES = ("token", "vocab", "processor")  # parts of their names
+
+
+def stored_family(config: Any) -> Family:
+    """Of a transformers config."""
+    image = type(config) in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    return "image" if image else "language"
+
+
+def model_class(config: Any) -> Any:
+    """A compressed model opens as the class that it was saved from, and a dense one with its family's head."""
+    compressed = quantization_method(config) == METHOD and not getattr(config, "auto_map", None)
+    saved = getattr(transformers, (config.architectures or [""])[0], None) if compressed else None
+    if isinstance(saved, type) and issubclass(saved, PreTrainedModel):
+        return saved
+    return AutoModelForImageClassification if stored_family(config) == "image" else AutoModelForCausalLM
+
 
 _trusted = ContextVar("trust_remote_code", default=False)
 
@@ -50,7 +85,7 @@ def load_config(source: Source) -> Any:
         return AutoConfig.from_pretrained(source, trust_remote_code=_trusted.get())
 
 
-def skeleton(config: Any) -> Any:
+def build_meta_model(config: Any) -> Any:
     """The dense model, on the meta device."""
     kind = model_class(config)
     with torch.device("meta"):
@@ -61,10 +96,10 @@ def skeleton(config: Any) -> Any:
     return model.to("meta")  # some of torch's constructors ignore the default device
 
 
-def stored_skeleton(source: Source) -> Any:
+def load_meta_model(source: Source) -> Any:
     config = load_config(source)
     with opening(source, "architecture"):
-        return skeleton(config)
+        return build_meta_model(config)
 
 
 def load(model: Source, *, like: nn.Module | None = None, **kwargs: Any) -> Any:
@@ -159,3 +194,41 @@ def preprocessor_to_save(source: Source) -> Any:
     except BlrinferError as error:
         warnings.warn(f"the model is saved without a tokenizer or image processor, because {error}", stacklevel=2)
         return None
+
+
+def _blocks_on_disk(model: nn.Module) -> dict[str, str]:
+    """A device map that leaves the blocks in their files, and puts all else on the host."""
+    places, parents = {(path := blocks_path(model)): "disk"}, path.split(".")
+    for depth, step in enumerate(parents):
+        parent = model.get_submodule(".".join(parents[:depth]))
+        own = chain(parent.named_children(), parent.named_parameters(recurse=False), parent.named_buffers("", False))
+        places |= {".".join([*parents[:depth], name]): "cpu" for name, _ in own if name != step}
+    return places
+
+
+@contextmanager
+def _quiet(name: str) -> Iterator[None]:
+    logger = logging.getLogger(name)
+    earlier, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = earlier
+
+
+@contextmanager
+def open_streamed(source: Source, scratch: Path | None = None) -> Iterator[StreamedModel]:
+    """A stored model. Weights that transformers rearranges as it loads, such as experts, pass through `scratch`."""
+    with tempfile.TemporaryDirectory(prefix="rearranged-", dir=scratch) as folder:
+        places = _blocks_on_disk(load_meta_model(source))
+        with _quiet("accelerate.big_modeling"):  # it warns that weights are on disk
+            model = load_complete(source, device_map=places, offload_folder=folder)
+        weights = next(filter(has_offloaded_params, model.modules()))._hf_hook.weights_map.dataset
+        on_disk = {name: tensor for name, tensor in model.named_parameters() if tensor.is_meta}
+        check_shapes(on_disk, {name: tuple(weights[name].shape) for name in on_disk if name in weights.index})
+        remove_hook_from_module(model, recurse=True)
+        del model.hf_device_map
+        for module in model.modules():
+            # accelerate leaves each a bound method of its own, and that cycle would keep a block's copies in memory.
+            vars(module).pop("forward", None)
+        yield StreamedModel(model, weights.__getitem__)

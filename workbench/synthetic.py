@@ -10,7 +10,7 @@ from blrinfer.formats.blast import Blast, BlastLayout
 from blrinfer.formats.grid import Grid, spare_rank, tile_values
 from blrinfer.formats.layout import Side, TLRLayout
 from blrinfer.formats.packing import PackedTLR
-from blrinfer.formats.quantized import QuantizedTLR, Storage, turned
+from blrinfer.formats.quantized import QuantizedTLR, Storage, transposed_panels
 
 
 def varied_layout(height: int, width: int, grid: Grid, keep: float, pivoted: bool = False, seed: int = 0) -> TLRLayout:
@@ -57,7 +57,7 @@ def random_codes(layout: TLRLayout, storage: Storage, dtype: torch.dtype, device
     """A random matrix, plainly rounded. Groups get scales of their own, some negative."""
     _, outer, inner = random_matrix(layout, torch.float32, device)
     codes, scales = [], []
-    for groups in map(storage.groups, (turned(layout, outer), inner)):
+    for groups in map(storage.groups, (transposed_panels(layout, outer), inner)):
         sizes = groups.abs().amax(1).clamp_min(1e-3) / storage.highest
         scales.append((sizes * (1 - 2 * torch.randint_like(sizes, 2))).to(dtype))
         codes.append(storage.encode(storage.nearest(groups / scales[-1][:, None]).flatten()))

@@ -13,8 +13,8 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from blrinfer.errors import BlrinferError, CannotWrite
-from blrinfer.models.card import CARD, is_users_card
-from blrinfer.models.records import METHOD
+from blrinfer.models.checkpoint.card import CARD, is_users_card
+from blrinfer.models.checkpoint.schema import METHOD
 
 MANIFEST = "blrinfer_files.json"  # a list of the files that blrinfer wrote
 EXPORTED = "exported_by_blrinfer"  # a field in the config of a dense export

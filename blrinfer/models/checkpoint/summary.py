@@ -8,15 +8,13 @@ from typing import Any
 from torch import nn
 
 from blrinfer.errors import BlrinferError
-from blrinfer.models.checkpoint import load_config, stored_skeleton
-from blrinfer.models.checksums import verify
-from blrinfer.models.layer import CompressedLinear
-from blrinfer.models.modules import module_config, outline
-from blrinfer.models.opening import Source
-from blrinfer.models.plugin import BlrinferConfig
-from blrinfer.models.records import METHOD, quantization_method
-from blrinfer.models.shards import check_tensors, weight_files
-from blrinfer.models.walk import NEURON_ORDER, counted_layers, shape_of, source_shape_of
+from blrinfer.models.checkpoint.load import load_config, load_meta_model
+from blrinfer.models.checkpoint.modules import linear_layers_model, module_config
+from blrinfer.models.checkpoint.schema import METHOD, BlrinferConfig, quantization_method
+from blrinfer.models.checkpoint.sources import Source
+from blrinfer.models.checkpoint.verify import check_tensors, verify, weight_files
+from blrinfer.models.layers import NEURON_ORDER, shape_of, source_shape_of, target_layers
+from blrinfer.models.linear import CompressedLinear
 
 VALUES_AN_INDEX = 2  # an int32 index takes the bytes of two 16-bit values, and counts as that towards keep
 
@@ -35,7 +33,7 @@ def _layer(name: str, layer: nn.Module) -> dict[str, Any]:
 
 def summarize(model: nn.Module) -> dict[str, Any]:
     """Works on the meta device too."""
-    layers = [_layer(name, layer) for name, layer in counted_layers(model).items()]
+    layers = [_layer(name, layer) for name, layer in target_layers(model).items()]
     values = sum(layer["values"] for layer in layers)
     dense_values = sum(math.prod(layer["source_shape"]) for layer in layers)
     return {"keep": values / dense_values, "values": values, "dense_values": dense_values, "layers": layers}
@@ -46,12 +44,6 @@ def uncompressed(model: nn.Module) -> list[str]:
     compressed = [m for m in model.modules() if isinstance(m, CompressedLinear)]
     factors = {id(parameter) for layer in compressed for parameter in layer.parameters()}
     return [n for n, p in model.named_parameters() if p.dim() > 1 and p.is_floating_point() and id(p) not in factors]
-
-
-def tensor_bytes(model: nn.Module) -> int:
-    """The bytes of the tensors that a checkpoint of the model holds. Tied ones count once."""
-    tensors = {id(tensor): tensor for tensor in model.state_dict(keep_vars=True).values()}
-    return sum(tensor.nbytes for tensor in tensors.values())
 
 
 def inspect(folder: Source, checksums: bool = False) -> dict[str, Any]:
@@ -65,10 +57,10 @@ def inspect(folder: Source, checksums: bool = False) -> dict[str, Any]:
     records = BlrinferConfig(**config.quantization_config)
     files = weight_files(Path(folder))
     if plain is None:
-        records.apply_to(model := stored_skeleton(folder))
+        records.apply_to(model := load_meta_model(folder))
         check_tensors(model, files)
     else:
-        model = outline(Path(folder), plain, records)
+        model = linear_layers_model(Path(folder), plain, records)
     return {
         "format_version": records.format_version,
         "bytes": sum(file.stat().st_size for file in files),

@@ -1,13 +1,11 @@
 """Calling any module on example inputs, and how far its outputs are from another's."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import is_dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-
-from blrinfer.errors import BlrinferError
 
 Example = Tensor | tuple[Any, ...] | Mapping[str, Any]  # one argument, positional ones, or keywords
 
@@ -40,15 +38,3 @@ def float_outputs(output: Any) -> list[Tensor]:
 def outputs_of(model: nn.Module, example: Example) -> list[Tensor]:
     like = next(parameter for parameter in model.parameters() if parameter.is_floating_point())
     return [part.double() for part in float_outputs(call(model, example, like.device, like.dtype))]
-
-
-@torch.no_grad()
-def output_error(model: nn.Module, baseline: nn.Module, examples: Iterable[Example]) -> float:
-    """The norm of the difference of all floating-point outputs, over that of the baseline's."""
-    sums = torch.zeros(2, dtype=torch.float64)
-    for example in examples:
-        for ours, theirs in zip(outputs_of(model, example), outputs_of(baseline, example), strict=True):
-            sums += torch.stack([(ours - theirs).square().sum(), theirs.square().sum()]).cpu()
-    if not sums.isfinite().all():
-        raise BlrinferError("the outputs are not finite")
-    return (sums[0] / sums[1].clamp_min(1e-300)).sqrt().item()

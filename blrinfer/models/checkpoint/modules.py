@@ -12,16 +12,14 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from blrinfer.errors import BlrinferError, CheckpointError
-from blrinfer.models.card import card_text, write_card
-from blrinfer.models.checksums import header_for, sort_headers
+from blrinfer.models.adapter import DIT, is_dit
+from blrinfer.models.checkpoint.card import card_text, write_card
+from blrinfer.models.checkpoint.folder import save_into
+from blrinfer.models.checkpoint.schema import BlrinferConfig, apply_records
+from blrinfer.models.checkpoint.verify import check_shapes, header_for, sort_headers, stored_shapes
 from blrinfer.models.devices import pick_device
-from blrinfer.models.folder import save_into
-from blrinfer.models.plugin import BlrinferConfig
-from blrinfer.models.records import swap_in
-from blrinfer.models.shards import check_shapes, stored_shapes
-from blrinfer.models.walk import copy_module, counted_layers, source_shape_of
+from blrinfer.models.layers import copy_module, source_shape_of, target_layers
 
-DIT = "DiTTransformer2DModel"
 _WEIGHTS = "model.safetensors"
 _OWN_FIELDS = ("dtype", "linear_layers", "quantization_config")
 
@@ -33,10 +31,6 @@ def module_config(source: Any) -> dict[str, Any] | None:
     except (OSError, ValueError):
         return None
     return config if isinstance(config, dict) and "_class_name" in config else None
-
-
-def is_dit(model: nn.Module) -> bool:
-    return type(model).__name__ == DIT and type(model).__module__.startswith("diffusers.")
 
 
 def _names_by_tensor(model: nn.Module) -> list[tuple[list[str], Tensor]]:
@@ -54,7 +48,7 @@ def _save(model: Any, save_directory: Any) -> None:
 def _write(model: Any, folder: Path) -> None:
     config = json.loads(model.to_json_string()) if is_dit(model) else {"_class_name": type(model).__name__}
     config.pop("_name_or_path", None)
-    config["linear_layers"] = {name: source_shape_of(layer) for name, layer in counted_layers(model).items()}
+    config["linear_layers"] = {name: source_shape_of(layer) for name, layer in target_layers(model).items()}
     config["dtype"] = str(next(model.parameters()).dtype).removeprefix("torch.")
     config["quantization_config"] = model.quantization_config.to_dict()
     tensors = {names[0]: tensor.detach().to("cpu", copy=True).contiguous() for names, tensor in _names_by_tensor(model)}
@@ -106,7 +100,7 @@ def load_module(
             model = _dit_class(config, folder).from_config(arguments)
     else:
         model = copy_module(like, None)
-    swap_in(model, records.layers, records.reordered)
+    apply_records(model, records.layers, records.reordered)
     needed, stored = _names_by_tensor(model), stored_shapes([folder / _WEIGHTS])
     check_shapes({names[0]: tensor for names, tensor in needed}, stored)
     if extra := stored.keys() - {names[0] for names, _ in needed}:
@@ -121,7 +115,7 @@ def load_module(
     return as_compressed(model.to(device), records)
 
 
-def outline(folder: Path, config: Mapping[str, Any], records: BlrinferConfig) -> nn.Module:
+def linear_layers_model(folder: Path, config: Mapping[str, Any], records: BlrinferConfig) -> nn.Module:
     """The checkpoint's linear layers alone, on the meta device, checked against the file."""
     root = nn.Module()
     try:
@@ -132,7 +126,7 @@ def outline(folder: Path, config: Mapping[str, Any], records: BlrinferConfig) ->
             parent._modules[name.rpartition(".")[2]] = nn.Linear(width, height, bias=False, device="meta")
     except (KeyError, AttributeError, TypeError, ValueError, RuntimeError):
         raise CheckpointError("the checkpoint has no valid table linear_layers") from None
-    swap_in(root, records.layers, records.reordered)
+    apply_records(root, records.layers, records.reordered)
     stored = stored_shapes([folder / _WEIGHTS])
     # A dense layer may be tied to another tensor, or transposed, so only the factors are checked.
     check_shapes({name: tensor for name, tensor in root.state_dict().items() if not name.endswith("weight")}, stored)

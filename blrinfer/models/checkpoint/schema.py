@@ -5,10 +5,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from blrinfer.errors import BlrinferError, CheckpointError
-from blrinfer.models.layer import KINDS, CompressedLinear
-from blrinfer.models.walk import (
+from blrinfer.formats.quantized import FLOAT
+from blrinfer.models.embeddings import swap_embeddings
+from blrinfer.models.experts import split_experts
+from blrinfer.models.layers import (
     NEURON_ORDER,
     base_of,
     bias_of,
@@ -19,10 +22,10 @@ from blrinfer.models.walk import (
     shape_of,
     weight_of,
 )
+from blrinfer.models.linear import KINDS, CompressedLinear
 
 METHOD = "blrinfer"
 FORMAT_VERSION = 1
-
 _UPGRADE = "which this release of blrinfer does not know; upgrade blrinfer"
 
 
@@ -88,7 +91,7 @@ def _narrow(base: nn.Module, name: str, record: Any) -> int:
     return count
 
 
-def swap_in(model: nn.Module, layers: Mapping[str, Any], reordered: Mapping[str, Any]) -> None:
+def apply_records(model: nn.Module, layers: Mapping[str, Any], reordered: Mapping[str, Any]) -> None:
     """Give a model on the meta device the layers and buffers that the records describe."""
     base = base_of(model)
     neurons = {name: _narrow(base, name, record) for name, record in reordered.items()}
@@ -97,3 +100,30 @@ def swap_in(model: nn.Module, layers: Mapping[str, Any], reordered: Mapping[str,
     for name, count in neurons.items():
         order = torch.empty(count, dtype=torch.int32, device="meta")
         base.get_submodule(name).register_buffer(NEURON_ORDER, order)
+
+
+class BlrinferConfig(QuantizationConfigMixin):
+    """The `quantization_config` of a compressed model. docs/checkpoint.md describes the fields."""
+
+    def __init__(self, /, **fields: Any) -> None:
+        check_version(fields.get("format_version"))
+        for name in ("layers", "reordered", "report"):
+            if not isinstance(fields.get(name), dict):
+                raise CheckpointError(f"the checkpoint's quantization_config has no JSON object {name!r}")
+        self.quant_method = METHOD
+        self.format_version: int = fields["format_version"]
+        self.layers: dict[str, Any] = fields["layers"]
+        self.reordered: dict[str, Any] = fields["reordered"]
+        self.embeddings: str = fields.get("embeddings", FLOAT)
+        check_known("the embeddings have storage", self.embeddings, (FLOAT, "int8"))
+        self.experts: str = fields.get("experts", "stacked")
+        check_known("the experts are", self.experts, ("stacked", "split"))
+        self.report: dict[str, Any] = fields["report"]
+
+    def apply_to(self, model: Any) -> None:
+        """Give a model on the meta device the structure that these records describe."""
+        if self.experts == "split":
+            split_experts(model)
+        apply_records(model, self.layers, self.reordered)
+        if self.embeddings != FLOAT:
+            swap_embeddings(model)

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from blrinfer.data.sources import pieces, without_column
 from blrinfer.errors import BlrinferError
-from blrinfer.eval.documents import pieces, without_column
-from blrinfer.models.walk import context_length
+from blrinfer.models.layers import context_length
 
 WIKITEXT = "Salesforce/wikitext:wikitext-2-raw-v1"
 _CHARACTERS_AT_ONCE = 2**22  # a tokenizer takes some hundred bytes for each

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from types import ModuleType
 
 _REGISTRY = "transformers.quantizers.auto"
-_PLUGIN = "blrinfer.models.plugin"  # registers itself when imported
+_PLUGIN = "blrinfer.integrations.transformers.plugin"  # registers itself when imported
 
 
 class _AfterRegistry(MetaPathFinder):

@@ -1,19 +1,33 @@
 """Perplexity, and how far one model's predictions are from another's."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from blrinfer.distributed import SINGLE_PROCESS, ProcessGroup
 from blrinfer.errors import BlrinferError
-from blrinfer.models.walk import check_tokens
+from blrinfer.models.examples import Example, outputs_of
+from blrinfer.models.layers import check_tokens
 from blrinfer.progress import track
-from blrinfer.team import ALONE, Team
 
 _LOGITS_AT_ONCE = 2**26
 ROWS_AT_ONCE = 256  # of logits that a GPU has in float32
+
+
+@torch.no_grad()
+def output_error(model: nn.Module, baseline: nn.Module, examples: Iterable[Example]) -> float:
+    """The norm of the difference of all floating-point outputs, over that of the baseline's."""
+    sums = torch.zeros(2, dtype=torch.float64)
+    for example in examples:
+        for ours, theirs in zip(outputs_of(model, example), outputs_of(baseline, example), strict=True):
+            sums += torch.stack([(ours - theirs).square().sum(), theirs.square().sum()]).cpu()
+    if not sums.isfinite().all():
+        raise BlrinferError("the outputs are not finite")
+    return (sums[0] / sums[1].clamp_min(1e-300)).sqrt().item()
 
 
 def _standard_error(values: Tensor) -> float:
@@ -61,8 +75,11 @@ class Scores:
                 if not done[-1].isfinite().all():
                     raise BlrinferError(f"the {name.replace('_', ' ')} is not finite in window {len(done)}")
 
-    def result(self, team: Team = ALONE) -> dict[str, float]:
-        rows = {name: torch.stack(team.joined(self.rows.get(name, ()))) for name in team.gather(list(self.rows))[0]}
+    def result(self, processes: ProcessGroup = SINGLE_PROCESS) -> dict[str, float]:
+        rows = {
+            name: torch.stack(processes.joined(self.rows.get(name, ())))
+            for name in processes.gather(list(self.rows))[0]
+        }
         loss = rows["loss"]
         perplexity = _exp(loss.mean().item())
         result = {
@@ -94,12 +111,12 @@ def logits_of(model: Any, tokens: Tensor) -> Tensor:
 
 @torch.no_grad()
 def evaluate(
-    model: Any, windows: Tensor, baseline: Any = None, progress: bool = False, team: Team = ALONE
+    model: Any, windows: Tensor, baseline: Any = None, progress: bool = False, processes: ProcessGroup = SINGLE_PROCESS
 ) -> dict[str, float]:
     """Score every token of windows: [windows, length] but the first of each."""
     for scored in filter(None, (model, baseline)):
         check_tokens(scored, windows)
-    scores, batches = Scores(), team.share(windows).split(windows_at_once(model, windows.shape[1]))
+    scores, batches = Scores(), processes.share(windows).split(windows_at_once(model, windows.shape[1]))
     for tokens in track(list(filter(len, batches)), "Evaluating", progress):
         scores.add(tokens, logits_of(model, tokens), None if baseline is None else logits_of(baseline, tokens))
-    return scores.result(team)
+    return scores.result(processes)

@@ -8,7 +8,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from blrinfer.errors import BlrinferError, explained
-from blrinfer.models.shards import stored_shapes
+from blrinfer.models.checkpoint.verify import stored_shapes
 
 Source = str | os.PathLike[str]
 

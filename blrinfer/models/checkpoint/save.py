@@ -11,11 +11,11 @@ from torch import Tensor
 from transformers.dynamic_module_utils import custom_object_save
 
 from blrinfer.errors import explained
-from blrinfer.models.card import write_card
-from blrinfer.models.checksums import header_for, sort_headers
-from blrinfer.models.folder import staged
+from blrinfer.models.checkpoint.card import write_card
+from blrinfer.models.checkpoint.folder import staged
+from blrinfer.models.checkpoint.verify import header_for, sort_headers
 from blrinfer.models.memory import HOST
-from blrinfer.models.streaming import Streamed
+from blrinfer.models.streaming import StreamedModel
 
 _SHARD_BYTES = 2**27  # a shard ends with the block that takes it past this
 
@@ -38,13 +38,13 @@ def write_generation_config(model: Any, folder: Path) -> None:
         config.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
 
 
-def _shards(model: Streamed) -> Iterator[dict[str, Tensor]]:
+def _shards(model: StreamedModel) -> Iterator[dict[str, Tensor]]:
     """The tensors, under the names and in the shapes that transformers would save."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    state = model.outline.state_dict(keep_vars=True)
+    state = model.meta_model.state_dict(keep_vars=True)
     parts: dict[str, list[str]] = {}
-    tied = {name for name, first in model.outline.all_tied_weights_keys.items() if state[name] is state[first]}
+    tied = {name for name, first in model.meta_model.all_tied_weights_keys.items() if state[name] is state[first]}
     for name in (name for name in state if name not in tied):
         block = name.removeprefix(f"{model.path}.").partition(".")[0]
         parts.setdefault(block if name.startswith(f"{model.path}.") else name, []).append(name)
@@ -52,11 +52,11 @@ def _shards(model: Streamed) -> Iterator[dict[str, Tensor]]:
     for left, names in zip(reversed(range(len(parts))), parts.values(), strict=True):
         shard |= {name: model.value(name, state[name], HOST).detach() for name in names}
         if not left or sum(tensor.nbytes for tensor in shard.values()) >= _SHARD_BYTES:
-            yield {name: part.contiguous() for name, part in revert_weight_conversion(model.outline, shard).items()}
+            yield {name: part.contiguous() for name, part in revert_weight_conversion(model.meta_model, shard).items()}
             shard = {}
 
 
-def save_streamed(model: Streamed, preprocessor: Any, card: str, folder: Path, overwrite: bool) -> None:
+def save_streamed(model: StreamedModel, preprocessor: Any, card: str, folder: Path, overwrite: bool) -> None:
     """The config goes last, so that not even the hidden folder of a killed run can be loaded."""
     with staged(folder, overwrite) as new:
         new.mkdir()
@@ -75,10 +75,10 @@ def save_streamed(model: Streamed, preprocessor: Any, card: str, folder: Path, o
             (new / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
         sort_headers(new)
         write_card(new, card)
-        write_generation_config(model.outline, new)
+        write_generation_config(model.meta_model, new)
         if preprocessor is not None:
             preprocessor.save_pretrained(new)
-        if model.outline._auto_class is not None:  # its architecture is remote code, which must travel with it
-            custom_object_save(model.outline, new, config=model.config)
-        model.config.architectures, model.config.dtype = [type(model.outline).__name__], model.dtype
+        if model.meta_model._auto_class is not None:  # its architecture is remote code, which must travel with it
+            custom_object_save(model.meta_model, new, config=model.config)
+        model.config.architectures, model.config.dtype = [type(model.meta_model).__name__], model.dtype
         model.config.save_pretrained(new)

@@ -16,15 +16,15 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Team:
+class ProcessGroup:
     """Every process must make the same calls, in the same order."""
 
     index: int = 0
     size: int = 1
-    leads_machine: bool = True
+    is_local_main: bool = True
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.index == 0
 
     def share(self, rows: Tensor) -> Tensor:
@@ -62,21 +62,21 @@ class Team:
         return tensor
 
 
-ALONE = Team()
+SINGLE_PROCESS = ProcessGroup()
 
 
 @contextmanager
-def launched(device: torch.device) -> Iterator[tuple[Team, torch.device]]:
+def process_group(device: torch.device) -> Iterator[tuple[ProcessGroup, torch.device]]:
     """The team that the launcher started, if there was one, and this process's device of that type."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield ALONE, device
+        yield SINGLE_PROCESS, device
         return
     from accelerate import PartialState
 
     # A process may wait for the others through all of a large block's decompositions.
     state = PartialState(cpu=device.type == "cpu", timeout=timedelta(hours=2))
     yield (
-        Team(state.process_index, state.num_processes, state.is_local_main_process),
+        ProcessGroup(state.process_index, state.num_processes, state.is_local_main_process),
         device if device.type == "cpu" else state.device,
     )
     state.destroy_process_group()

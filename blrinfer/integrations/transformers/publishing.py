@@ -14,12 +14,11 @@ from typing import Any
 from huggingface_hub import HfApi
 from transformers import GenerationConfig
 
-from blrinfer.models.card import card_text, write_card
-from blrinfer.models.checkpoint import preprocessor_to_save
-from blrinfer.models.checksums import sort_headers
-from blrinfer.models.folder import save_into
-from blrinfer.models.plugin import BlrinferQuantizer
-from blrinfer.models.writing import write_generation_config
+from blrinfer.models.checkpoint.card import card_text, write_card
+from blrinfer.models.checkpoint.folder import save_into
+from blrinfer.models.checkpoint.load import preprocessor_to_save
+from blrinfer.models.checkpoint.save import write_generation_config
+from blrinfer.models.checkpoint.verify import sort_headers
 
 
 class _Publisher:
@@ -79,12 +78,10 @@ def _upload(
     )
 
 
-def publishable(model: Any, preprocessor: Any = None) -> Any:
+def add_publishing(model: Any, preprocessor: Any = None) -> Any:
     """`preprocessor` is a tokenizer or an image processor: by default the one stored where the model came from."""
     for name in ("save_pretrained", "push_to_hub"):
         vars(model).pop(name, None)
-    if getattr(model, "hf_quantizer", None) is None:
-        model.hf_quantizer = BlrinferQuantizer(model.config.quantization_config)  # which writes the checksums
     publisher = _Publisher(model, copy.copy(model), preprocessor)
     model.save_pretrained, model.push_to_hub = publisher.save_pretrained, publisher.push_to_hub
     return model

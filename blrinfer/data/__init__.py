@@ -1,0 +1,1 @@
+"""Reading texts and images, for the converter and the evaluator alike."""

@@ -1,0 +1,43 @@
+"""Reading a folder of images in batches."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from blrinfer.errors import BlrinferError
+from blrinfer.models.examples import Example
+
+_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
+_BATCH = 8
+
+
+def list_images(folder: str, flag: str) -> list[Path]:
+    if not Path(folder).is_dir():
+        raise BlrinferError(f"an image model needs a folder of images as {flag}, and {folder!r} is none")
+    paths = (path for path in Path(folder).rglob("[!.]*") if path.suffix.lower() in _SUFFIXES and path.is_file())
+    if not (found := sorted(paths)):
+        raise BlrinferError(f"{folder} has no files that end in {', '.join(_SUFFIXES)}")
+    return found
+
+
+def _opened(path: Path) -> Any:
+    from PIL import Image, ImageOps
+
+    try:
+        with Image.open(path) as image:
+            return ImageOps.exif_transpose(image).convert("RGB")
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise BlrinferError(f"cannot read the image {path}: {error}") from None
+
+
+class ImageBatches(Sequence[Example]):
+    """Read as they are asked for."""
+
+    def __init__(self, paths: Sequence[Path], processor: Any) -> None:
+        self._batches, self._processor = [paths[n : n + _BATCH] for n in range(0, len(paths), _BATCH)], processor
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __getitem__(self, index: Any) -> Any:
+        return dict(self._processor([_opened(path) for path in self._batches[index]], return_tensors="pt"))

@@ -1,0 +1,114 @@
+"""Scoring models that need not fit the device: many windows go through one block before the next is read."""
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from blrinfer.data.text import WIKITEXT, read_windows, source_name, window_length
+from blrinfer.distributed import SINGLE_PROCESS, ProcessGroup, process_group
+from blrinfer.errors import BlrinferError
+from blrinfer.eval.scores import ROWS_AT_ONCE, Scores, evaluate, windows_at_once
+from blrinfer.models.adapter import Blockwise, require_blockwise
+from blrinfer.models.checkpoint.load import load_config, load_to_run, load_tokenizer, open_streamed
+from blrinfer.models.checkpoint.schema import METHOD, quantization_method
+from blrinfer.models.devices import pick_device
+from blrinfer.models.footprint import Footprint, footprint
+from blrinfer.models.layers import check_tokens
+from blrinfer.models.memory import LIBRARY_BYTES, MemoryBudget, enforcing, memory_budget
+from blrinfer.models.streaming import StreamedModel
+from blrinfer.progress import track
+
+_BATCH_TOKENS = 4096
+_MOST_STREAM_BYTES = 2**28
+
+
+def _working_bytes(size: Footprint, tokens: int) -> int:
+    """Beside the weights: the logits of that many tokens, and the larger of a block's work and that of the losses."""
+    unpacked = 2 * max(map(math.prod, size.layers))
+    block = (max(tokens, _BATCH_TOKENS) * (4 * size.widest + 12 * size.hidden) + unpacked) * size.itemsize
+    return tokens * size.vocabulary * size.itemsize + max(block, 12 * min(tokens, ROWS_AT_ONCE) * size.vocabulary)
+
+
+def least_bytes(sizes: Sequence[Footprint], length: int) -> int:
+    """For a model, or a model and its baseline."""
+    own = sum(
+        size.end_bytes + 2 * length * size.hidden * size.itemsize + _working_bytes(size, length) for size in sizes
+    )
+    return LIBRARY_BYTES + own + max(size.block_bytes for size in sizes)
+
+
+@torch.no_grad()
+def evaluate_within(
+    memory: MemoryBudget,
+    models: Sequence[StreamedModel],
+    windows: Tensor,
+    progress: bool = False,
+    processes: ProcessGroup = SINGLE_PROCESS,
+) -> dict[str, float]:
+    """`evaluate`, for a model and perhaps a baseline. The device holds a model whole only if it is the one alone."""
+    device, length, first = memory.device, windows.shape[1], models[0]
+    sizes = [footprint(model.meta_model, device) for model in models]
+    needed = least_bytes(sizes, length)
+    memory.require(needed, "evaluation", "; a smaller --seq-len needs less")
+    whole = LIBRARY_BYTES + sizes[0].bytes + 2 * _working_bytes(sizes[0], windows_at_once(first, length) * length)
+    if len(models) == 1 and whole <= memory.bytes:
+        return evaluate(first.on(device, len(first.blocks)), windows, None, progress, processes)
+
+    for model in models:
+        check_tokens(model.meta_model, windows)
+    # A baseline answers for a model of its own architecture, whose kernels then need not compile for the probe.
+    for model in {(type(model.meta_model), len(model.blocks)): model for model in models}.values():
+        require_blockwise(model, device)
+    a_window = length * max(size.hidden * size.itemsize for size in sizes)
+    together = 1 + int(min(_MOST_STREAM_BYTES, (memory.bytes - needed) / 6) // a_window)
+    runners, scores = [Blockwise(model, device, length, _BATCH_TOKENS, device) for model in models], Scores()
+    for tokens in track(list(filter(len, processes.share(windows).split(together))), "Evaluating", progress):
+        streams = [runner.through_blocks(tokens).split(1) for runner in runners]
+        for window, *lasts in zip(tokens.split(1), *streams, strict=True):
+            scores.add(window, *(runner.logits(window, last) for runner, last in zip(runners, lasts, strict=True)))
+    return scores.result(processes)
+
+
+def _scored(names: list[str], windows: Tensor, memory: MemoryBudget, processes: ProcessGroup) -> dict[str, float]:
+    with enforcing(memory), ExitStack() as stack:
+        if all(quantization_method(load_config(name)) in (None, METHOD) for name in names):
+            models = [stack.enter_context(open_streamed(name)) for name in names]
+            return evaluate_within(memory, models, windows, processes.is_main, processes)
+        # The layers of other quantizers cannot be read a block at a time.
+        model, baseline, *_ = *(load_to_run(name, memory.device) for name in names), None
+        return evaluate(model, windows, baseline, processes.is_main, processes)
+
+
+def measure(
+    model: str,
+    text: str | None,
+    seq_len: int | None = None,
+    max_windows: int | None = None,
+    baseline: str | None = None,
+    device: str | None = None,
+    cap: int | None = None,
+) -> dict[str, Any] | None:
+    """Without `text`, by the papers' protocol: WikiText-2's test split, with the tokenizer's special tokens.
+
+    `cap` is on device memory. Of several processes, the first alone gets the result.
+    """
+    where, tokenizer = pick_device(device), load_tokenizer(model)
+    length = min(window_length(load_config(name), seq_len, 2048) for name in filter(None, (model, baseline)))
+    if baseline and load_tokenizer(baseline).get_vocab() != tokenizer.get_vocab():
+        raise BlrinferError(f"{baseline} has another tokenizer than {model}, so they cannot be compared")
+    source, special = (WIKITEXT, True) if text is None else (text, False)
+    windows, whole = read_windows(source, "test", "--text", tokenizer, length, max_windows, special)
+    scored = windows[:max_windows]
+    with process_group(where) as (processes, where):
+        result = _scored(list(filter(None, (model, baseline))), scored, memory_budget(where, cap), processes)
+    if not processes.is_main:
+        return None
+    protocol = (
+        f"{source_name(source)} as one string, {'with' if special else 'without'} special tokens, "
+        f"{len(scored)} of {'' if whole else 'over '}{len(windows)} non-overlapping windows of {length}"
+    )
+    return {**result, "model": model, "baseline": baseline, "seq_len": length, "protocol": protocol}

@@ -1,0 +1,1 @@
+"""Hooks into other libraries. Each package is the only place that knows its library's hooks."""

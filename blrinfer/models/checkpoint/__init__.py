@@ -1,0 +1,1 @@
+"""The checkpoint format: its schema, loading, saving and checks."""
