@@ -1,4 +1,4 @@
-"""The processes that share one job, under `torchrun` or `accelerate launch`. A process on its own is a team of one."""
+"""Data parallelism over torch.distributed, for a job started by `torchrun` or `accelerate launch`."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,46 +17,45 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """Every process must make the same calls, in the same order."""
+    """The processes of one job. Each must make the same calls in the same order. Rows are dealt out in turn."""
 
-    index: int = 0
+    rank: int = 0
     size: int = 1
-    is_local_main: bool = True
+    is_local_main: bool = True  # the first process on its machine
 
     @property
     def is_main(self) -> bool:
-        return self.index == 0
+        return self.rank == 0
 
-    def share(self, rows: Tensor) -> Tensor:
-        return rows[self.index :: self.size]
+    def shard(self, rows: Any) -> Any:
+        """Return this process's rows of a tensor or a list."""
+        return rows[self.rank :: self.size]
 
-    def places(self, numbers: Tensor) -> Tensor:
-        """Where those of the numbered rows that are this process's lie in its share."""
-        return numbers[numbers % self.size == self.index] // self.size
+    def local_indices(self, indices: Iterable[int]) -> list[int]:
+        """Map global row indices to this process's local indices, leaving out the rows of other processes."""
+        return [index // self.size for index in indices if index % self.size == self.rank]
 
-    def gather(self, value: Item) -> list[Item]:
-        """Every process's value, which must be on the host."""
+    def all_gather(self, value: Item) -> list[Item]:
+        """Return every process's value, which must be on the host."""
         found: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(found, value)
         return found
 
-    def joined(self, share: Iterable[Item]) -> list[Item]:
-        """All the rows, in their order, from each process's share of them."""
-        shares = self.gather(list(share))
-        return [shares[n % self.size][n // self.size] for n in range(sum(map(len, shares)))]
+    def unshard(self, shard: Iterable[Item]) -> list[Item]:
+        """Return all the rows in their order, from each process's shard of them."""
+        shards = self.all_gather(list(shard))
+        return [shards[n % self.size][n // self.size] for n in range(sum(map(len, shards)))]
 
     def map(self, function: Callable[[Item], Result], items: Sequence[Item]) -> list[Result]:
-        return self.joined(map(function, items[self.index :: self.size]))
+        """Apply the function to each item in one process, and return all the results in every process."""
+        return self.unshard(map(function, self.shard(items)))
 
-    def all(self, condition: bool) -> bool:
-        return all(self.gather(condition))
+    def barrier(self) -> None:
+        self.all_gather(None)
 
-    def wait(self) -> None:
-        self.gather(None)
-
-    def sum(self, tensor: Tensor) -> Tensor:
-        """In place."""
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Sum the tensor over the processes, in place."""
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
@@ -67,16 +66,14 @@ SINGLE_PROCESS = ProcessGroup()
 
 @contextmanager
 def process_group(device: torch.device) -> Iterator[tuple[ProcessGroup, torch.device]]:
-    """The team that the launcher started, if there was one, and this process's device of that type."""
+    """Yield the group that a launcher started, or one of a single process, and this process's device."""
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
         yield SINGLE_PROCESS, device
         return
-    from accelerate import PartialState
-
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    if device.type == "cuda":
+        torch.cuda.set_device(device := torch.device("cuda", local_rank % torch.cuda.device_count()))
     # A process may wait for the others through all of a large block's decompositions.
-    state = PartialState(cpu=device.type == "cpu", timeout=timedelta(hours=2))
-    yield (
-        ProcessGroup(state.process_index, state.num_processes, state.is_local_main_process),
-        device if device.type == "cpu" else state.device,
-    )
-    state.destroy_process_group()
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))
+    yield ProcessGroup(dist.get_rank(), dist.get_world_size(), local_rank == 0), device
+    dist.destroy_process_group()

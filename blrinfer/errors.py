@@ -3,6 +3,16 @@
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+
+on_command_line = ContextVar("on_command_line", default=False)
+
+
+def option(keyword: str, value: object = None) -> str:
+    """Spell an option as the user would: `max_size` or `device='cpu'` in Python, and as a flag in a command."""
+    if on_command_line.get():
+        return f"--{keyword.replace('_', '-')}" + ("" if value is None or value is True else f" {value}")
+    return keyword if value is None else f"{keyword}={value!r}"
 
 
 class BlrinferError(Exception):

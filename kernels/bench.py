@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from blrinfer.eval.timing import time_in_turn
-from blrinfer.formats.layout import TLRLayout
+from blrinfer.formats.tlr import TLRLayout
 from blrinfer.kernels.dispatch import plan_for
 from blrinfer.kernels.linear import tlr_linear
 from workbench.graphs import captured

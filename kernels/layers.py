@@ -7,7 +7,7 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parents[1]))  # for workbench/
 
 from blrinfer.formats.grid import Grid
-from blrinfer.formats.layout import TLRLayout
+from blrinfer.formats.tlr import TLRLayout
 from workbench.synthetic import varied_layout
 
 LLAMA_3_8B = ((4096, 4096), (14336, 4096), (4096, 14336))  # (out, in)

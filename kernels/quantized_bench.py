@@ -16,8 +16,8 @@ import torch
 from layers import LLAMA_3_8B, copies_for, layout_of
 
 from blrinfer.eval.timing import time_in_turn
-from blrinfer.formats.layout import TLRLayout
 from blrinfer.formats.quantized import FLOAT, STORAGES, bytes_a_value
+from blrinfer.formats.tlr import TLRLayout
 from blrinfer.models.linear import TLRLinear
 from workbench.graphs import captured
 from workbench.results import machine, write_results

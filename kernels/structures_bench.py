@@ -23,7 +23,7 @@ from torch import Tensor
 from blrinfer.eval.timing import time_in_turn
 from blrinfer.formats.blast import BlastLayout
 from blrinfer.formats.grid import Grid
-from blrinfer.formats.layout import TLRLayout
+from blrinfer.formats.tlr import TLRLayout
 from blrinfer.kernels import reference
 from blrinfer.kernels.plan import stages
 from blrinfer.models.linear import BlastLinear, TLRLinear

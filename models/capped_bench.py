@@ -26,8 +26,8 @@ from torch import Tensor
 
 from blrinfer.eval.perplexity import measure
 from blrinfer.eval.speed import prefill, random_tokens
-from blrinfer.formats.layout import TLRLayout
 from blrinfer.formats.quantized import bytes_a_value
+from blrinfer.formats.tlr import TLRLayout
 from blrinfer.models.checkpoint.load import load_to_run
 from blrinfer.models.checkpoint.save import save_streamed
 from blrinfer.models.checkpoint.schema import FORMAT_VERSION, BlrinferConfig, apply_records

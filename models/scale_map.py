@@ -18,7 +18,7 @@ sys.path.append(str(Path(__file__).parents[1]))  # for workbench/
 from shapes import LLAMA_3_8B, build_meta_model, layer_shapes
 
 from blrinfer.formats.grid import Grid, spare_rank, tile_values
-from blrinfer.formats.layout import Tile, TLRLayout
+from blrinfer.formats.tlr import Tile, TLRLayout
 from blrinfer.models.checkpoint.summary import inspect
 from workbench.results import write_results
 

@@ -11,7 +11,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from blrinfer.formats.grid import Grid
-from blrinfer.formats.layout import TLRLayout
+from blrinfer.formats.tlr import TLRLayout
 from blrinfer.models.layers import dense_layers, find_blocks, replace_layer, resize, weight_of
 from blrinfer.models.linear import TLRLinear
 from workbench.synthetic import random_matrix, varied_layout

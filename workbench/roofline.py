@@ -6,7 +6,7 @@ import torch
 
 from blrinfer.eval.timing import time_in_turn
 from blrinfer.formats.blast import BlastLayout
-from blrinfer.formats.layout import TLRLayout
+from blrinfer.formats.tlr import TLRLayout
 
 
 class Ceilings(NamedTuple):

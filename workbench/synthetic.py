@@ -8,9 +8,8 @@ import torch
 
 from blrinfer.formats.blast import Blast, BlastLayout
 from blrinfer.formats.grid import Grid, spare_rank, tile_values
-from blrinfer.formats.layout import Side, TLRLayout
-from blrinfer.formats.packing import PackedTLR
 from blrinfer.formats.quantized import QuantizedTLR, Storage, transposed_panels
+from blrinfer.formats.tlr import PackedTLR, Side, TLRLayout
 
 
 def varied_layout(height: int, width: int, grid: Grid, keep: float, pivoted: bool = False, seed: int = 0) -> TLRLayout:
@@ -81,5 +80,5 @@ def monarch_layout(height: int, width: int, blocks: int, rank: int, interleaved:
 
 
 def random_blast(layout: BlastLayout, dtype: torch.dtype, device: torch.device | str) -> Blast:
-    parts = zip(layout.factor_shapes, (layout.rank, layout.width, layout.columns), strict=True)
+    parts = zip(layout.factor_shapes.values(), (layout.rank, layout.width, layout.columns), strict=True)
     return Blast(*(torch.randn(shape, dtype=dtype, device=device) / math.sqrt(max(1, depth)) for shape, depth in parts))

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from blrinfer.cli import converting, measuring, running
-from blrinfer.errors import BlrinferError, is_out_of_memory
+from blrinfer.errors import BlrinferError, is_out_of_memory, on_command_line
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("compress")(converting.compress)
@@ -56,6 +56,7 @@ def main(arguments: list[str] | None = None) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     with warnings.catch_warnings():
         warnings.showwarning = _show_warning
+        earlier = on_command_line.set(True)
         try:
             app(arguments, prog_name="blrinfer")
         except Exception as error:
@@ -63,3 +64,5 @@ def main(arguments: list[str] | None = None) -> None:
                 raise
             print(f"error: {message}", file=sys.stderr)
             sys.exit(1)
+        finally:
+            on_command_line.reset(earlier)

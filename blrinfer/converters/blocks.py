@@ -72,10 +72,10 @@ class Runner(Blockwise):
 
     def windows_in(self, stream: Tensor) -> int:
         """Over the whole team."""
-        return sum(self.processes.gather(len(stream)))
+        return sum(self.processes.all_gather(len(stream)))
 
     def average(self, sums: Iterable[Tensor], stream: Tensor) -> None:
         """Turn sums over the stream's tokens into means over the whole team's."""
         tokens = self.windows_in(stream) * stream.shape[1]
         for total in sums:
-            self.processes.sum(total).div_(tokens)
+            self.processes.all_reduce(total).div_(tokens)

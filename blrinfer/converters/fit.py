@@ -113,5 +113,5 @@ class Fitter:
         """Each process has made the same fit from the same sums. If not, their gradients could not be added."""
         if self.runner.processes.size > 1:
             sums = [tile.left.sum().item() for fit in fits.values() for tile in fit.tiles if tile is not None]
-            if any(theirs != sums for theirs in self.runner.processes.gather(sums)):
+            if any(theirs != sums for theirs in self.runner.processes.all_gather(sums)):
                 raise BlrinferError("the processes' fits differ; give them all one kind of device, and one torch")

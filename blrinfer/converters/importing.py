@@ -16,8 +16,7 @@ from transformers import AutoConfig
 
 from blrinfer.errors import BlrinferError, explained
 from blrinfer.formats.blast import Blast
-from blrinfer.formats.layout import TLRLayout
-from blrinfer.formats.packing import Factors, pack
+from blrinfer.formats.tlr import Factors, TLRLayout, pack
 from blrinfer.models.checkpoint.card import card_text, write_card
 from blrinfer.models.checkpoint.folder import check_destination, staged
 from blrinfer.models.checkpoint.load import build_meta_model
@@ -83,7 +82,7 @@ def _numbers(value: Any) -> Iterator[Any]:
 def _blast(fields: Mapping[str, Any], outer: Tensor, inner: Tensor, diagonals: Tensor) -> CompressedLinear:
     matrix = Blast(outer, inner, diagonals.permute(2, 0, 1)).to(outer.dtype)
     layout = matrix.layout
-    if tuple(factor.shape for factor in matrix) != layout.factor_shapes:
+    if tuple(factor.shape for factor in matrix) != tuple(layout.factor_shapes.values()):
         raise BlrinferError("B, C and D disagree in their rank or their blocks")
     for name, sizes in (("blast_rank", {layout.rank}), ("blast_num_blocks", set(layout.grid))):
         if name in fields and not sizes <= set(_numbers(fields[name])):

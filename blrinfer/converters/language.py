@@ -120,7 +120,7 @@ def _convert(
         if settings.changes_layers and settings.calibration == "none":
             _fit_without_data(runner, windows.held_out, settings, result, progress)
         elif settings.changes_layers:
-            _fit(runner, processes.share(windows.calibration), settings, most_bytes, scratch, result, progress)
+            _fit(runner, processes.shard(windows.calibration), settings, most_bytes, scratch, result, progress)
         del runner
         release_pinned_memory(plan.memory.device)
         more = {

@@ -65,7 +65,7 @@ def _same_output(runner: Runner, index: int, blocks: tuple[nn.Module, nn.Module]
     hidden = hidden[:1].to(runner.device).float()
     before, after = (runner.run(index, block, hidden) for block in blocks)
     change = (after - before).norm(dim=-1) / (before - hidden).norm(dim=-1)
-    return runner.processes.gather(bool(change.nan_to_num().mean() < (1e-2 if runner.half else 1e-3)))[0]
+    return runner.processes.all_gather(bool(change.nan_to_num().mean() < (1e-2 if runner.half else 1e-3)))[0]
 
 
 def sort_neurons(

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from blrinfer.converters.whitening import Frame, Truncation
 from blrinfer.formats.grid import spare_rank, tile_values
-from blrinfer.formats.layout import Side, round_up
-from blrinfer.formats.packing import Factors
+from blrinfer.formats.layout import round_up
+from blrinfer.formats.tlr import Factors, Side
 
 # The relative RMS error of rounding to bfloat16. Every model is fitted for it, as any can be loaded in it.
 _ROUNDING = 1.7e-3

@@ -42,7 +42,7 @@ def _descend(
         with torch.enable_grad():
             loss(batch).backward()
         for change in optimizer.param_groups[0]["params"]:
-            change.grad = processes.sum(torch.zeros_like(change) if change.grad is None else change.grad)
+            change.grad = processes.all_reduce(torch.zeros_like(change) if change.grad is None else change.grad)
         optimizer.step()
         optimizer.zero_grad()
 
@@ -74,7 +74,7 @@ def refine(
 
     def loss(batch: Tensor) -> Tensor:
         """This process's part of it."""
-        if not len(own := processes.places(batch)):
+        if not len(own := torch.tensor(processes.local_indices(batch.tolist()))):
             return metric.new_zeros((), requires_grad=True)
         error = runner.run(index, changed_block, runner.picked(streams.input, own))
         error = error - runner.picked(streams.dense_output, own)
@@ -90,7 +90,7 @@ def refine(
     checked = orders[0][: max(1, min(windows // 4, _TOKENS_TO_CHECK // length))].split(runner.batch_size)
 
     def checked_loss() -> float:
-        return processes.sum(torch.stack([loss(batch).detach() for batch in checked]).sum()).item()
+        return processes.all_reduce(torch.stack([loss(batch).detach() for batch in checked]).sum()).item()
 
     before = checked_loss()
     _descend(tiles, loss, batches, method.refine_rate * math.sqrt(mean_error), processes)

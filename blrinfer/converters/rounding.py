@@ -7,9 +7,8 @@ from torch import Tensor
 
 from blrinfer.converters.pivoting import balanced
 from blrinfer.converters.whitening import Frame, Truncation, cholesky
-from blrinfer.formats.layout import Tile
-from blrinfer.formats.packing import Factors, PackedTLR
 from blrinfer.formats.quantized import QuantizedTLR, Storage, transposed_panels
+from blrinfer.formats.tlr import Factors, PackedTLR, Tile
 
 _DAMPING = 1e-3  # of a moment's own diagonal
 _CLIPS = (1.0, 0.95, 0.9, 0.85)  # shares of a group's largest value that a scale of 4 bits may reach

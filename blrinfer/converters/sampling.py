@@ -75,7 +75,7 @@ def sample(
     """
     # All the randomness is drawn first, so the text depends neither on the batch nor on the team.
     draws = torch.rand(len(prompts), length, generator=torch.Generator().manual_seed(seed))
-    draws, prompts = processes.share(draws).to(model.device), processes.share(prompts)
+    draws, prompts = processes.shard(draws).to(model.device), processes.shard(prompts)
     count, given = prompts.shape
     tokens = torch.nn.functional.pad(prompts, (0, length - given)).to(model.device)
     size = min(max(1, count), size or _batch_size(model, length))
@@ -86,4 +86,4 @@ def sample(
             logits = step(tokens[rows, 0 if begins else position - 1 : position], begins)
             parts = map(_drawn, logits.split(ROWS_AT_ONCE), draws[rows, position].split(ROWS_AT_ONCE))
             tokens[rows, position] = torch.cat(list(parts))
-    return torch.tensor(processes.joined(tokens.tolist()))
+    return torch.tensor(processes.unshard(tokens.tolist()))

@@ -40,7 +40,7 @@ class Scratch:
             )
 
     def _stream(self, name: str) -> Path:
-        return self.folder / f"{name}-{self._team.index}.stream"
+        return self.folder / f"{name}-{self._team.rank}.stream"
 
     def put_stream(self, name: str, stream: Tensor) -> None:
         with writing(self._stream(name)) as path:
@@ -57,17 +57,17 @@ class Scratch:
         return self.folder / f"{name}.step"
 
     def done(self, step: str) -> bool:
-        return self._team.all(self._step(step).exists())
+        return all(self._team.all_gather(self._step(step).exists()))
 
     def finish(self, step: str, tensors: Mapping[str, Tensor] | None = None, **notes: Any) -> None:
         """Returns once every machine has the step, so that what led to it can be dropped."""
-        self._team.wait()
+        self._team.barrier()
         if self._team.is_local_main:
-            with writing(self._step(step), self._team.index) as path:
+            with writing(self._step(step), self._team.rank) as path:
                 stored = {name: tensor.cpu().contiguous() for name, tensor in (tensors or {}).items()}
                 save_file(stored, path, {"notes": json.dumps(notes)})
         trim_host_memory()
-        self._team.wait()
+        self._team.barrier()
 
     def notes(self, step: str) -> dict[str, Any]:
         with safe_open(self._step(step), "pt") as file:
@@ -103,9 +103,9 @@ def temporary(parent: str | os.PathLike[str] | None) -> Iterator[Scratch]:
 def resumable(folder: Path, run: dict[str, Any], processes: ProcessGroup) -> Iterator[Scratch]:
     """The folder stays after an interruption. It goes at the end, and after an error that would only come again."""
     check_run(folder, run)
-    processes.wait()
-    note_run(folder, run, processes.index)
-    lock = FileLock(folder / f".lock-{processes.index}")
+    processes.barrier()
+    note_run(folder, run, processes.rank)
+    lock = FileLock(folder / f".lock-{processes.rank}")
     try:
         lock.acquire(timeout=0)
     except Timeout:
@@ -113,7 +113,7 @@ def resumable(folder: Path, run: dict[str, Any], processes: ProcessGroup) -> Ite
     finished = False
     try:
         yield Scratch(folder, processes)
-        processes.wait()
+        processes.barrier()
         finished = True
     except BlrinferError as error:
         finished = not isinstance(error, CannotWrite) and not any(folder.glob("fit-*"))

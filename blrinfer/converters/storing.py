@@ -7,9 +7,8 @@ from blrinfer.converters.pivoting import Pivoted, pivot, pivot_within
 from blrinfer.converters.rounding import can_pivot, mixed, quantized
 from blrinfer.converters.tiles import LayerFit, Tiled
 from blrinfer.converters.whitening import Frame, Truncation
-from blrinfer.formats.layout import Side, TLRLayout
-from blrinfer.formats.packing import Factors, PackedTLR, pack
 from blrinfer.formats.quantized import FLOAT, STORAGES, QuantizedTLR
+from blrinfer.formats.tlr import Factors, PackedTLR, Side, TLRLayout, pack
 
 Stored = PackedTLR | QuantizedTLR
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from blrinfer.errors import BlrinferError
-from blrinfer.formats.packing import Factors
+from blrinfer.formats.tlr import Factors
 
 # Up to this size a host decomposes a matrix faster than a GPU, which spends its time on launches.
 _HOST_SIZE = 768

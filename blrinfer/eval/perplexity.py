@@ -66,7 +66,7 @@ def evaluate_within(
     a_window = length * max(size.hidden * size.itemsize for size in sizes)
     together = 1 + int(min(_MOST_STREAM_BYTES, (memory.bytes - needed) / 6) // a_window)
     runners, scores = [Blockwise(model, device, length, _BATCH_TOKENS, device) for model in models], Scores()
-    for tokens in track(list(filter(len, processes.share(windows).split(together))), "Evaluating", progress):
+    for tokens in track(list(filter(len, processes.shard(windows).split(together))), "Evaluating", progress):
         streams = [runner.through_blocks(tokens).split(1) for runner in runners]
         for window, *lasts in zip(tokens.split(1), *streams, strict=True):
             scores.add(window, *(runner.logits(window, last) for runner, last in zip(runners, lasts, strict=True)))

@@ -77,8 +77,8 @@ class Scores:
 
     def result(self, processes: ProcessGroup = SINGLE_PROCESS) -> dict[str, float]:
         rows = {
-            name: torch.stack(processes.joined(self.rows.get(name, ())))
-            for name in processes.gather(list(self.rows))[0]
+            name: torch.stack(processes.unshard(self.rows.get(name, ())))
+            for name in processes.all_gather(list(self.rows))[0]
         }
         loss = rows["loss"]
         perplexity = _exp(loss.mean().item())
@@ -116,7 +116,7 @@ def evaluate(
     """Score every token of windows: [windows, length] but the first of each."""
     for scored in filter(None, (model, baseline)):
         check_tokens(scored, windows)
-    scores, batches = Scores(), processes.share(windows).split(windows_at_once(model, windows.shape[1]))
+    scores, batches = Scores(), processes.shard(windows).split(windows_at_once(model, windows.shape[1]))
     for tokens in track(list(filter(len, batches)), "Evaluating", progress):
         scores.add(tokens, logits_of(model, tokens), None if baseline is None else logits_of(baseline, tokens))
     return scores.result(processes)

@@ -1,22 +1,26 @@
-"""A BLAST matrix: the tiles of a row share one outer factor, and those of a column one inner factor.
+"""The BLAST structure (Lee et al., 2024, arXiv:2410.21262).
 
+The tiles of a row share one outer factor, and those of a column one inner factor.
 Tile (i, j) is `outer[i] @ diag(mixing[:, i, j]) @ inner[j]`.
 """
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
-from typing import Any, NamedTuple
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from blrinfer.errors import BlrinferError
-from blrinfer.formats.layout import MAX_FEATURES, MAX_TILES
+from blrinfer.formats.layout import MAX_FEATURES, MAX_TILES, Layout, overlaps
 
 
 @dataclass(frozen=True)
-class BlastLayout:
-    """A grid of equal tiles, each `height` by `width`. An instance is always valid."""
+class BlastLayout(Layout):
+    """A grid of equal tiles, each `height` by `width`. The factors are those of `Blast`."""
+
+    kind: ClassVar[str] = "blast"
 
     rows: int
     columns: int
@@ -41,23 +45,25 @@ class BlastLayout:
         return self.rows * self.height, self.columns * self.width
 
     @property
-    def factor_shapes(self) -> tuple[tuple[int, int, int], ...]:
-        """Of outer, inner and mixing."""
-        return (self.rows, self.height, self.rank), (self.columns, self.rank, self.width), (self.rank, *self.grid)
+    def factor_shapes(self) -> dict[str, tuple[int, ...]]:
+        outer, inner = (self.rows, self.height, self.rank), (self.columns, self.rank, self.width)
+        return {"outer": outer, "inner": inner, "mixing": (self.rank, *self.grid)}
 
-    @property
-    def values(self) -> int:
-        return self.rank * (sum(self.shape) + self.rows * self.columns)
+    def to_dense(self, factors: Sequence[Tensor]) -> Tensor:
+        return Blast(*factors).to_dense()
 
-    def to_record(self) -> dict[str, Any]:
-        return asdict(self)
+    def slice(self, factors: Sequence[Tensor], dim: int, start: int, stop: int) -> tuple[Layout, list[Tensor]]:
+        """Tiles stay equal, so an edge inside one cuts them all finer."""
+        outer, inner, mixing = Blast(*factors).T if dim else factors
+        count, size, rank = outer.shape
+        step = math.gcd(*map(len, overlaps([size] * count, start, stop).values()))
+        owners = torch.arange(start, stop, step) // size
+        part = Blast(outer.flatten(0, 1)[start:stop].reshape(len(owners), step, rank), inner, mixing[:, owners])
+        part = part.T if dim else part
+        return part.layout, list(part)
 
-    @classmethod
-    def from_record(cls, record: Mapping[str, Any]) -> "BlastLayout":
-        try:
-            return cls(*(record[field.name] for field in fields(cls)))
-        except KeyError as error:
-            raise BlrinferError(f"the field {error} is missing") from None
+    def summary(self) -> dict[str, Any]:
+        return {"grid": list(self.grid), "ranks": [[self.rank]], "tiles": {"blast": self.rows * self.columns}}
 
 
 class Blast(NamedTuple):
@@ -71,11 +77,11 @@ class Blast(NamedTuple):
         return BlastLayout(rows, columns, height, width, rank)
 
     def inner_panels(self) -> Tensor:
-        """What each tile row's outer factor multiplies: [rows, rank, in]."""
+        """Return what each tile row's outer factor multiplies: [rows, rank, in]."""
         return (self.mixing.transpose(0, 1)[..., None] * self.inner.transpose(0, 1)).flatten(2)
 
     def to_dense(self) -> Tensor:
-        """The matrix [out, in], in float32 or wider so that the products add no rounding of their own."""
+        """Return the matrix [out, in], in float32 or wider so that the products add no rounding of their own."""
         wide = self.to(torch.promote_types(self.outer.dtype, torch.float32))
         return (wide.outer @ wide.inner_panels()).flatten(0, 1)
 

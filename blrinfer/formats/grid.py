@@ -47,7 +47,7 @@ class Grid:
 
 
 def spare_rank(rank: int, alignment: int) -> int:
-    """How many of a pivoted tile's components have no pivot.
+    """Return how many of a pivoted tile's components have no pivot.
 
     The pivots are a tile's first channels, not the best ones. With as many pivots as components, the
     basis change is a near-singular square matrix; each spare component makes it better conditioned, and

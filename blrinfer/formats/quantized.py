@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from blrinfer.formats.layout import TLRLayout, round_up
-from blrinfer.formats.packing import PackedTLR
+from blrinfer.formats.layout import round_up
+from blrinfer.formats.tlr import PackedTLR, TLRLayout
 
 _FP8 = torch.float8_e4m3fn
 

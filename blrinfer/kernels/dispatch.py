@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from blrinfer.errors import BlrinferError
-from blrinfer.formats.layout import TLRLayout, round_up
+from blrinfer.formats.layout import round_up
+from blrinfer.formats.tlr import TLRLayout
 from blrinfer.kernels import reference, tuning
 from blrinfer.kernels.grouped import GroupedStage
 from blrinfer.kernels.launch import Variant

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blrinfer.formats.layout import TLRLayout
 from blrinfer.formats.quantized import Storage
+from blrinfer.formats.tlr import TLRLayout
 from blrinfer.kernels.plan import Stage
 from blrinfer.kernels.tables import Placed
 

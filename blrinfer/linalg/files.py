@@ -11,8 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from blrinfer.errors import BlrinferError, CheckpointError
-from blrinfer.formats.layout import TLRLayout
-from blrinfer.formats.packing import PackedTLR
+from blrinfer.formats.tlr import PackedTLR, TLRLayout
 from blrinfer.linalg.tiles import DTYPES
 
 _KEY, _VERSION = "blrinfer.tlr", 1
@@ -40,6 +39,7 @@ def _parse(text: str | None) -> tuple[TLRLayout, dict[str, int]]:
     if version != _VERSION:
         raise BlrinferError(f"it has format version {version!r}, which this release does not know; upgrade blrinfer")
     layout = TLRLayout.from_record(record)
+    layout.check_stored()
     if any(map(any, layout.pivots)) or layout.interleaved:
         raise BlrinferError("it has pivoted tiles or interleaved rows")
     sizes = {"outer": layout.outer_size, "inner": layout.inner_size}

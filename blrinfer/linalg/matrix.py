@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from blrinfer.errors import BlrinferError
-from blrinfer.formats.layout import Table, Tile, TLRLayout
-from blrinfer.formats.packing import PackedTLR
+from blrinfer.formats.tlr import PackedTLR, Table, Tile, TLRLayout
 from blrinfer.kernels.gemm.batched import float32_precision
 from blrinfer.kernels.gemm.operands import compressed
 from blrinfer.linalg import files

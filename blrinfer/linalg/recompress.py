@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from blrinfer.errors import BlrinferError
-from blrinfer.formats.layout import Tile
+from blrinfer.formats.tlr import Tile
 from blrinfer.kernels.dispatch import requested_backend
 from blrinfer.kernels.gemm.program import Program
 from blrinfer.kernels.gemm.schedule import Scheduler

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from blrinfer.errors import BlrinferError
-from blrinfer.formats.layout import TLRLayout
-from blrinfer.formats.packing import Factors, PackedTLR, pack
+from blrinfer.formats.tlr import Factors, PackedTLR, TLRLayout, pack
 
 DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 
@@ -99,4 +98,5 @@ def packed_tiles(
     ranks = [[len(tile.outer) for tile in tiles[start : start + columns]] for start in range(0, len(tiles), columns)]
     # Ranks are padded to 16 bytes, so that every panel starts where a vector load can.
     layout = _layout(heights, widths, ranks, 16 // tensors[0].dtype.itemsize)
+    layout.check_stored()
     return pack(layout, tiles), torch.cat([tile.detach().flatten() for tile in dense]) if dense else None

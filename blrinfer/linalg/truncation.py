@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from blrinfer.errors import BlrinferError
-from blrinfer.formats.packing import Factors
+from blrinfer.formats.tlr import Factors
 from blrinfer.kernels.gemm.batched import float32_precision
 
 METHODS = ("auto", "svd", "randomized")

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from blrinfer.errors import BlrinferError
 from blrinfer.formats.blast import Blast, BlastLayout
-from blrinfer.formats.layout import TLRLayout
-from blrinfer.formats.packing import PackedTLR
 from blrinfer.formats.quantized import FLOAT, STORAGES, Codes, QuantizedTLR
+from blrinfer.formats.tlr import PackedTLR, TLRLayout
 from blrinfer.kernels.blast.linear import backend_for, blast_linear
 from blrinfer.kernels.dispatch import Plan, plan_for
 from blrinfer.kernels.launch import Variant
@@ -52,6 +51,7 @@ class CompressedLinear(nn.Module):
         """A layer on the meta device, to take the place of one with the given weight [out, in]."""
         like = weight.new_empty(len(weight), device="meta")
         matrix = cls._empty(record, like)
+        matrix.layout.check_stored()
         if matrix.layout.shape != weight.shape:
             raise BlrinferError(f"its tiles cover {matrix.layout.shape}, and the layer is {tuple(weight.shape)}")
         return cls(matrix, like if bias else None)
@@ -166,7 +166,7 @@ class BlastLinear(CompressedLinear):
 
     @staticmethod
     def _empty(record: Mapping[str, Any], like: Tensor) -> Blast:
-        return Blast(*map(like.new_empty, BlastLayout.from_record(record).factor_shapes))
+        return Blast(*map(like.new_empty, BlastLayout.from_record(record).factor_shapes.values()))
 
     @property
     def matrix(self) -> Blast:

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from blrinfer.errors import BlrinferError
 from blrinfer.formats.grid import Grid
-from blrinfer.formats.layout import TLRLayout, cut
-from blrinfer.formats.packing import Factors, pack
+from blrinfer.formats.layout import cut
+from blrinfer.formats.tlr import Factors, TLRLayout, pack
 from tests.kernels.cases import SMALL, layout, layouts
 from workbench.synthetic import random_matrix
 
@@ -50,7 +50,7 @@ def test_factors_and_record_survive_a_round_trip(shape):
         ({"ranks": [[1.5]]}, "rank 1.5"),
         ({"ranks": [[1, 2]]}, "1x1 table"),
         ({"ranks": 3}, "lists of lists"),
-        ({"pivots": [[24]]}, "outside 24 to 72"),
+        ({"pivots": [[24]]}, "from 24 up"),
         ({"pivots": [[3]]}, "multiple of the alignment"),
         ({"heights": [0]}, "positive integers"),
         ({"widths": [2**40]}, "limit"),
@@ -60,7 +60,7 @@ def test_factors_and_record_survive_a_round_trip(shape):
 )
 def test_invalid_record(change, message):
     with pytest.raises(BlrinferError, match=message):
-        TLRLayout.from_record(SMALL["whole"].to_record() | change)
+        TLRLayout.from_record(SMALL["whole"].to_record() | change).check_stored()
 
 
 @given(st.integers(1, 5000), st.integers(1, 40), st.sampled_from([1, 8, 64]))

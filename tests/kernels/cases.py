@@ -4,8 +4,8 @@ import torch
 from hypothesis import strategies as st
 
 from blrinfer.formats.blast import BlastLayout
-from blrinfer.formats.layout import TLRLayout
 from blrinfer.formats.quantized import STORAGES, Codes
+from blrinfer.formats.tlr import TLRLayout
 from blrinfer.kernels.blast.linear import blast_linear
 from blrinfer.kernels.dispatch import in_turn, plan_for
 from blrinfer.kernels.linear import tlr_linear

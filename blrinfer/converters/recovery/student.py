@@ -21,7 +21,7 @@ from blrinfer.converters.tiles import Tiled
 from blrinfer.converters.trainable import TrainableTiles
 from blrinfer.converters.whitening import damped, frames, truncate
 from blrinfer.formats.grid import Grid, Tiling
-from blrinfer.formats.layout import TLRLayout
+from blrinfer.formats.tlr import TLRLayout
 from blrinfer.models.layers import bias_of, copy_module, find_blocks, is_dense, set_dense, weight_of
 from blrinfer.models.linear import BlastLinear, CompressedLinear, TLRLinear
 

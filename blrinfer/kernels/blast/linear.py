@@ -79,7 +79,7 @@ def _run(x: Tensor, outer: Tensor, inner: Tensor, mixing: Tensor, bias: Tensor |
             return _run(x, outer, inner, mixing, bias)
     matrix = Blast(*map(vector_ready, (outer, inner, mixing)))
     layout, variant = matrix.layout, Variant(x.device, x.dtype, bias is not None)
-    (height, width), sizes = layout.shape, (a * b * c for a, b, c in layout.factor_shapes)
+    (height, width), sizes = layout.shape, (a * b * c for a, b, c in layout.factor_shapes.values())
     check_operands(x, width, zip((*matrix, bias), (*sizes, height), strict=True))
     source, kernels = vector_ready(x).view(-1, width), None
     bias = None if bias is None else vector_ready(bias)

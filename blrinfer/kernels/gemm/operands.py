@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blrinfer.formats.layout import TLRLayout
+from blrinfer.formats.tlr import TLRLayout
 from blrinfer.kernels.plan import stages
 
 

@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from blrinfer.formats.layout import TLRLayout
+from blrinfer.formats.tlr import TLRLayout
 from blrinfer.kernels.hopper.primitives import (
     barrier,
     column_runs,

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blrinfer.formats.layout import TLRLayout
 from blrinfer.formats.quantized import Codes, Storage
+from blrinfer.formats.tlr import TLRLayout
 from blrinfer.kernels import tuning
 from blrinfer.kernels.dispatch import Plan, Route, card_of, in_turn, obstacle_to, stage_kernel, then_interleaved
 from blrinfer.kernels.launch import Variant

@@ -1,0 +1,175 @@
+"""Codecs: how the values of one factor are stored. A new one is a class here, and an entry in `CODECS`."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+Tensors = tuple[Tensor, ...]
+Rounder = Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor]  # (each value's scale, `nearest`) -> levels
+
+
+@dataclass(frozen=True)
+class Codec:
+    """The codec that stores values as they are, in the model's own type. Every other one is a subclass."""
+
+    name: ClassVar[str] = "float"  # its `storage` in a checkpoint
+    suffixes: ClassVar[tuple[str, ...]] = ("",)  # after a factor's name, for each tensor that stores it
+    quantized: ClassVar[bool] = False  # if so, factors are stored in the order of `Layout.by_depth`
+    expected_error: ClassVar[float] = 0.0  # squared, over the values' mean square, as measured on SmolLM2-135M
+    allows_pivots: ClassVar[bool] = True  # a pivoted basis amplifies that error
+    automatic: ClassVar[bool] = True  # whether the allocator may choose it unasked
+
+    def bytes_per_value(self, itemsize: int) -> float:
+        """Return the size of one value, with its share of any scale. `itemsize` is that of the model's type."""
+        return itemsize
+
+    def empty(self, shape: tuple[int, ...], like: Tensor) -> Tensors:
+        """Return uninitialised tensors for a factor, on the device of `like` and for a model of its type."""
+        return (like.new_empty(shape),)
+
+    def encode(self, values: Tensor, dtype: torch.dtype, rounder: Rounder | None = None) -> Tensors:
+        """Return the tensors that store a factor. A `rounder` chooses the levels, in place of the nearest ones."""
+        return (values.to(dtype).contiguous(),)
+
+    def decode(self, stored: Tensors, shape: tuple[int, ...]) -> Tensor:
+        """Return the factor in the model's type, with a gradient for each floating-point tensor."""
+        return stored[0]
+
+    def expand(self, stored: Tensors, shape: tuple[int, ...]) -> Tensors:
+        """Return tensors of the factor's shape whose entries at one place determine the value there."""
+        return stored
+
+    def collapse(self, factors: Sequence[Tensors]) -> tuple["Codec", list[Tensors]]:
+        """Undo `expand` for a matrix whose values have moved, with no new rounding. The codec may have to change."""
+        return self, [(values.contiguous(),) for (values,) in factors]
+
+
+@dataclass(frozen=True)
+class ScalarCodec(Codec, ABC):
+    """Scalar quantization: a value is its *level* times the scale of its group of consecutive values.
+
+    *Codes* are the levels as they are stored, in bytes.
+    """
+
+    suffixes = ("", "_scales")
+    quantized = True
+    bits: ClassVar[int]
+    lowest: ClassVar[int]
+    highest: ClassVar[int]
+    headroom: ClassVar[float] = 1.0  # over a group's largest value, for what error feedback adds to it
+    clips: ClassVar[tuple[float, ...]] = (1.0,)  # shares of that value to try as the end of the range
+
+    group: int | None  # None is the whole factor, which suits levels that have an exponent of their own
+
+    @abstractmethod
+    def pack(self, levels: Tensor) -> Tensor:
+        """Return uint8 codes for levels [count], which fill whole bytes."""
+
+    @abstractmethod
+    def unpack(self, codes: Tensor) -> Tensor:
+        """Undo `pack`. The levels may have any type that holds them."""
+
+    def nearest(self, ratios: Tensor) -> Tensor:
+        """Return the nearest levels to values that have been divided by their scales."""
+        return ratios.clamp(self.lowest, self.highest).round()
+
+    def group_size(self, count: int) -> int:
+        return self.group or max(1, count)
+
+    def bytes_per_value(self, itemsize: int) -> float:
+        return self.bits / 8 + itemsize / (self.group or math.inf)
+
+    def empty(self, shape: tuple[int, ...], like: Tensor) -> Tensors:
+        groups = -(-math.prod(shape) // (size := self.group_size(math.prod(shape))))
+        return like.new_empty(-(-groups * size * self.bits // 8), dtype=torch.uint8), like.new_empty(groups)
+
+    def _groups(self, values: Tensor) -> Tensor:
+        size = self.group_size(values.numel())
+        return pad(values.flatten(), (0, -values.numel() % size)).view(-1, size)
+
+    def _codes(self, levels: Tensor) -> Tensor:
+        levels = self._groups(levels).flatten()
+        return self.pack(pad(levels, (0, -len(levels) % (8 // math.gcd(8, self.bits)))))
+
+    def _per_value(self, scales: Tensor, shape: tuple[int, ...]) -> Tensor:
+        return scales.repeat_interleave(self.group_size(math.prod(shape)))[: math.prod(shape)].view(shape)
+
+    def _scales(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        """Each scale's sign gives its group's largest value the lowest level, which has no opposite."""
+        groups = self._groups(values)
+        largest = groups.gather(1, groups.abs().argmax(1, keepdim=True)) * (self.headroom / self.lowest)
+        tiny, trials, errors = torch.finfo(dtype).tiny * torch.finfo(dtype).eps, [], []
+        for clip in self.clips:
+            scales = (clip * largest).to(dtype).float()
+            trials.append(scales := torch.where(scales.abs() > 1e-30, scales, max(tiny, 1e-30)).to(dtype).float())
+            errors.append((self.nearest(groups / scales) * scales - groups).square().sum(1, keepdim=True))
+        return torch.cat(trials, 1).gather(1, torch.cat(errors, 1).argmin(1, keepdim=True))[:, 0].to(dtype)
+
+    def encode(self, values: Tensor, dtype: torch.dtype, rounder: Rounder | None = None) -> Tensors:
+        each = self._per_value((scales := self._scales(values, dtype)).float(), values.shape)
+        return self._codes(rounder(each, self.nearest) if rounder else self.nearest(values / each)), scales
+
+    def decode(self, stored: Tensors, shape: tuple[int, ...]) -> Tensor:
+        (codes, scales), size = stored, self.group_size(math.prod(shape))
+        levels = self.unpack(codes)[: len(scales) * size].view(-1, size).to(scales.dtype)
+        return (levels * scales[:, None]).flatten()[: math.prod(shape)].view(shape)
+
+    def expand(self, stored: Tensors, shape: tuple[int, ...]) -> Tensors:
+        return self.unpack(stored[0])[: math.prod(shape)].float().view(shape), self._per_value(stored[1], shape)
+
+    def collapse(self, factors: Sequence[Tensors]) -> tuple[Codec, list[Tensors]]:
+        """Groups shrink until none holds two scales."""
+        scales = [each.flatten() for _, each in factors]
+        changes = torch.cat([(each[1:] != each[:-1]).nonzero()[:, 0] + 1 for each in scales])
+        codec = replace(self, group=math.gcd(self.group or 0, *changes.tolist()) or None)
+        pairs = zip(factors, scales, strict=True)
+        return codec, [(codec._codes(own[0]), each[:: codec.group_size(len(each))].clone()) for own, each in pairs]
+
+
+class Int8(ScalarCodec):
+    name, bits, lowest, highest = "int8", 8, -128, 127
+    expected_error, headroom = 4.5e-5, 1.03
+
+    def pack(self, levels: Tensor) -> Tensor:
+        return levels.to(torch.int8).view(torch.uint8)
+
+    def unpack(self, codes: Tensor) -> Tensor:
+        return codes.view(torch.int8)
+
+
+class Fp8(ScalarCodec):
+    """E4M3. It is for speed: int8 is as small, and ten times as exact."""
+
+    name, bits, lowest, highest = "fp8", 8, -448, 448
+    expected_error, headroom, automatic = 5e-4, 2.0, False
+
+    def nearest(self, ratios: Tensor) -> Tensor:
+        return ratios.clamp(self.lowest, self.highest).to(torch.float8_e4m3fn).to(ratios.dtype)
+
+    def pack(self, levels: Tensor) -> Tensor:
+        return levels.to(torch.float8_e4m3fn).view(torch.uint8)
+
+    def unpack(self, codes: Tensor) -> Tensor:
+        return codes.view(torch.float8_e4m3fn)
+
+
+class Int4(ScalarCodec):
+    name, bits, lowest, highest = "int4", 4, -8, 7
+    expected_error, clips, allows_pivots = 9e-3, (1.0, 0.95, 0.9, 0.85), False
+
+    def pack(self, levels: Tensor) -> Tensor:
+        low, high = (levels - self.lowest).to(torch.uint8).view(-1, 2).unbind(1)
+        return low | high << 4
+
+    def unpack(self, codes: Tensor) -> Tensor:
+        return torch.stack([codes & 15, codes >> 4], 1).flatten().view(torch.int8) + self.lowest
+
+
+FLOAT = Codec()
+CODECS: dict[str, Codec] = {codec.name: codec for codec in (FLOAT, Int8(128), Fp8(None), Int4(64))}
