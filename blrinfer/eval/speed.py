@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, DynamicCache
 
+from blrinfer.compat import recompile_limit
 from blrinfer.errors import BlrinferError
 from blrinfer.eval.timing import time_in_turn
 from blrinfer.kernels.dispatch import requested_backend
@@ -127,7 +128,7 @@ def bench(
 
     model = load_to_run(name, where)
     models = {"model": model, "baseline": load_to_run(baseline, where) if baseline else _dense_twin(model)}
-    with torch._dynamo.config.patch(recompile_limit=2 * len(counts) + 8):
+    with recompile_limit(2 * len(counts) + 8):
         result = compare(models, counts, compiled, rounds)
     for row in (*result["prefill"], result["decode"]):
         row["speed_up"] = row["baseline"]["seconds"] / row["model"]["seconds"]

@@ -2,6 +2,7 @@
 
 import torch
 
+from blrinfer.compat import cpu_has_bfloat16
 from blrinfer.errors import BlrinferError
 
 
@@ -19,7 +20,7 @@ def has_bfloat16(device: torch.device) -> bool:
     """Whether the hardware multiplies bfloat16 itself. Emulated, it is many times slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    return device.type == "cpu" and torch.backends.mkldnn.is_available() and cpu_has_bfloat16()
 
 
 def bfloat16_pays(device: torch.device, hidden_size: int) -> bool:

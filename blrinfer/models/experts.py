@@ -1,11 +1,12 @@
 """Experts as linear layers. transformers stacks a block's experts in two tensors, where each can have only one size."""
 
-import copy
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from blrinfer.compat import apply_gate, without_parameters
 
 # An expert's layer, the stack that it comes from, and its share of that stack's rows. These names must match none of
 # the patterns by which transformers renames or merges tensors as it loads them.
@@ -29,8 +30,7 @@ class SplitExperts(nn.Module):
             for _ in range(count)
         )
         # It still knows the activation. In a tuple, so that no loader looks in it for weights.
-        self._original = (copy.copy(stacked),)
-        self._original[0]._parameters = {}
+        self._original: tuple[Any] = (without_parameters(stacked),)
 
     def groups(self) -> Iterator[list[str]]:
         """The layers that read one input."""
@@ -62,7 +62,7 @@ class SplitExperts(nn.Module):
         for number in top_k_index.unique().tolist():
             (tokens, slots), expert = torch.where(top_k_index == number), self.each[number]
             x = hidden_states[tokens]
-            y = expert["out"](self._original[0]._apply_gate(torch.cat([expert["gating"](x), expert["upward"](x)], 1)))
+            y = expert["out"](apply_gate(self._original[0], torch.cat([expert["gating"](x), expert["upward"](x)], 1)))
             total.index_add_(0, tokens, (y * top_k_weights[tokens, slots, None]).to(total.dtype))
         return total
 

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import StaticCache, StaticLayer
 
+from blrinfer.compat import can_compile_fullgraph
+
 
 def _on_one_gpu(model: Any) -> bool:
     return model.device.type == "cuda" and len(set(getattr(model, "hf_device_map", {}).values())) <= 1
@@ -23,7 +25,7 @@ def static_cache(model: Any, length: int) -> StaticCache | None:
     # These rotary embeddings, and sliding windows, choose a branch on the host from the position.
     branches = any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope"))
     has_experts = any("experts" in name for name, _ in model.named_modules())
-    if not _on_one_gpu(model) or branches or has_experts or not model._can_compile_fullgraph:
+    if not _on_one_gpu(model) or branches or has_experts or not can_compile_fullgraph(model):
         return None
     cache = StaticCache(config=model.config, max_cache_len=length)
     for number, layer in enumerate(cache.layers):

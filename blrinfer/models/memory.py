@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from blrinfer.compat import empty_pinned_cache, set_expandable_segments
 from blrinfer.errors import BlrinferError
 from blrinfer.models.devices import pick_device
 from blrinfer.sizes import size
@@ -42,7 +43,7 @@ def empty_on(home: torch.device, device: torch.device, shape: tuple[int, ...], d
 def release_pinned_memory(device: torch.device) -> None:
     """torch would keep it for as long as the process lives."""
     if device.type == "cuda":
-        torch._C._host_emptyCache()
+        empty_pinned_cache()
 
 
 class MemoryBudget(NamedTuple):
@@ -72,10 +73,10 @@ def memory_budget(device: torch.device, cap: int | None = None) -> MemoryBudget:
 def _set_expandable(on: bool) -> None:
     """Otherwise a small tensor pins the whole of a large freed segment, which still counts against a cap.
 
-    A user's own settings of the allocator are left alone. torch has no public call for this.
+    A user's own settings of the allocator are left alone.
     """
     if sys.platform == "linux" and not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
-        torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{on}")
+        set_expandable_segments(on)
 
 
 @contextmanager

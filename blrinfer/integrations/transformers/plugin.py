@@ -5,6 +5,7 @@ from typing import Any
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 
+from blrinfer.compat import to_stored_layout
 from blrinfer.errors import BlrinferError
 from blrinfer.models.checkpoint.schema import METHOD, BlrinferConfig
 from blrinfer.models.checkpoint.verify import check_tensors, header_for
@@ -41,10 +42,8 @@ class BlrinferQuantizer(HfQuantizer):
         return publishable(model)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, str]]:
-        from transformers.core_model_loading import revert_weight_conversion
-
         state = model.state_dict()
-        return None, header_for(state | revert_weight_conversion(model, state))
+        return None, header_for(state | to_stored_layout(model, state))
 
 
 def publishable(model: Any, preprocessor: Any = None) -> Any:

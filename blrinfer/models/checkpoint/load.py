@@ -15,7 +15,6 @@ from typing import Any
 import torch
 import transformers
 from accelerate.hooks import remove_hook_from_module
-from accelerate.utils import has_offloaded_params
 from torch import nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -28,6 +27,7 @@ from transformers import (
     PreTrainedModel,
 )
 
+from blrinfer.compat import offloaded_weights
 from blrinfer.errors import BlrinferError, CheckpointError, explained
 from blrinfer.models.adapter import Family
 from blrinfer.models.checkpoint.modules import load_module, module_config
@@ -223,7 +223,7 @@ def open_streamed(source: Source, scratch: Path | None = None) -> Iterator[Strea
         places = _blocks_on_disk(load_meta_model(source))
         with _quiet("accelerate.big_modeling"):  # it warns that weights are on disk
             model = load_complete(source, device_map=places, offload_folder=folder)
-        weights = next(filter(has_offloaded_params, model.modules()))._hf_hook.weights_map.dataset
+        weights = offloaded_weights(model)
         on_disk = {name: tensor for name, tensor in model.named_parameters() if tensor.is_meta}
         check_shapes(on_disk, {name: tuple(weights[name].shape) for name in on_disk if name in weights.index})
         remove_hook_from_module(model, recurse=True)

@@ -11,6 +11,7 @@ from accelerate import init_empty_weights
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from blrinfer.compat import disable_fused_encoder
 from blrinfer.errors import BlrinferError, CheckpointError
 from blrinfer.models.adapter import DIT, is_dit
 from blrinfer.models.checkpoint.card import card_text, write_card
@@ -61,12 +62,7 @@ def _write(model: Any, folder: Path) -> None:
 def as_compressed(model: Any, records: BlrinferConfig) -> Any:
     """Give a module whose layers have been swapped its records and a `save_pretrained`."""
     model.quantization_config, model.save_pretrained = records, partial(_save, model)
-    for module in model.modules():
-        # In inference, torch's own encoder would pass its layers' weights to a fused kernel.
-        if isinstance(module, nn.TransformerEncoderLayer):
-            module.activation_relu_or_gelu = 0
-        if isinstance(module, nn.TransformerEncoder):
-            module.use_nested_tensor = False
+    disable_fused_encoder(model)
     return model.eval()
 
 
@@ -120,10 +116,12 @@ def linear_layers_model(folder: Path, config: Mapping[str, Any], records: Blrinf
     root = nn.Module()
     try:
         for name, (height, width) in config["linear_layers"].items():
-            parent = root
-            for part in name.split(".")[:-1]:
-                parent = parent._modules.setdefault(part, nn.Module())  # type: ignore[assignment]
-            parent._modules[name.rpartition(".")[2]] = nn.Linear(width, height, bias=False, device="meta")
+            parent, (*path, last) = root, name.split(".")
+            for part in path:
+                if not hasattr(parent, part):
+                    parent.add_module(part, nn.Module())
+                parent = parent.get_submodule(part)
+            parent.add_module(last, nn.Linear(width, height, bias=False, device="meta"))
     except (KeyError, AttributeError, TypeError, ValueError, RuntimeError):
         raise CheckpointError("the checkpoint has no valid table linear_layers") from None
     apply_records(root, records.layers, records.reordered)

@@ -8,8 +8,8 @@ from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers.dynamic_module_utils import custom_object_save
 
+from blrinfer.compat import save_remote_code, to_stored_layout
 from blrinfer.errors import explained
 from blrinfer.models.checkpoint.card import write_card
 from blrinfer.models.checkpoint.folder import staged
@@ -40,8 +40,6 @@ def write_generation_config(model: Any, folder: Path) -> None:
 
 def _shards(model: StreamedModel) -> Iterator[dict[str, Tensor]]:
     """The tensors, under the names and in the shapes that transformers would save."""
-    from transformers.core_model_loading import revert_weight_conversion
-
     state = model.meta_model.state_dict(keep_vars=True)
     parts: dict[str, list[str]] = {}
     tied = {name for name, first in model.meta_model.all_tied_weights_keys.items() if state[name] is state[first]}
@@ -52,7 +50,7 @@ def _shards(model: StreamedModel) -> Iterator[dict[str, Tensor]]:
     for left, names in zip(reversed(range(len(parts))), parts.values(), strict=True):
         shard |= {name: model.value(name, state[name], HOST).detach() for name in names}
         if not left or sum(tensor.nbytes for tensor in shard.values()) >= _SHARD_BYTES:
-            yield {name: part.contiguous() for name, part in revert_weight_conversion(model.meta_model, shard).items()}
+            yield {name: part.contiguous() for name, part in to_stored_layout(model.meta_model, shard).items()}
             shard = {}
 
 
@@ -78,7 +76,6 @@ def save_streamed(model: StreamedModel, preprocessor: Any, card: str, folder: Pa
         write_generation_config(model.meta_model, new)
         if preprocessor is not None:
             preprocessor.save_pretrained(new)
-        if model.meta_model._auto_class is not None:  # its architecture is remote code, which must travel with it
-            custom_object_save(model.meta_model, new, config=model.config)
+        save_remote_code(model.meta_model, new, model.config)
         model.config.architectures, model.config.dtype = [type(model.meta_model).__name__], model.dtype
         model.config.save_pretrained(new)

@@ -13,6 +13,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from blrinfer.compat import to_stored_layout
 from blrinfer.errors import CheckpointError
 from blrinfer.models.layers import NEURON_ORDER, base_of, source_shape_of
 
@@ -74,14 +75,12 @@ def _check_orders(model: Any, files: Iterable[str | Path]) -> None:
 
 
 def check_tensors(model: Any, files: Sequence[str | Path]) -> None:
-    from transformers.core_model_loading import revert_weight_conversion
-
     prefix = f"{model.base_model_prefix}."
     stored = {name.removeprefix(prefix): shape for name, shape in stored_shapes(files).items()}
     needed = _needed(model)
     # Some architectures are saved under the names and shapes of an earlier version of their code.
     renamed = {name: needed.pop(name) for name in list(needed) if name.removeprefix(prefix) not in stored}
-    needed |= revert_weight_conversion(model, renamed)
+    needed |= to_stored_layout(model, renamed)
     check_shapes(needed, {name: stored[short] for name in needed if (short := name.removeprefix(prefix)) in stored})
     _check_orders(model, files)
 

@@ -1,0 +1,139 @@
+"""Every use of a private or internal name of torch, Triton, accelerate and transformers.
+
+A release of one of them may change any of these, so each has a test in `tests/test_compat.py`. Only torch is imported
+here at once: Triton may be absent, and transformers imports this module while it is itself being imported.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+# Each decode step calls these for every layer, so they are torch's C functions with no Python around them.
+# A build of torch without CUDA has neither.
+current_cuda_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+current_raw_stream: Callable[[int], int] = getattr(
+    torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+
+
+def launch_compiled(kernel: Any, grid: tuple[int, int], stream: int, *args: Any) -> None:
+    """Launch a compiled Triton kernel without the argument binder or profiler hooks. `args` includes its constants."""
+    kernel.run(*grid, 1, stream, kernel.function, kernel.packed_metadata, None, None, None, *args)
+
+
+def shared_reinterpret() -> Any:
+    """Return Gluon's method that views shared memory as another type, shape and layout. It is private in Triton 3.6."""
+    from triton.experimental.gluon.language import shared_memory_descriptor
+
+    return getattr(shared_memory_descriptor, "reinterpret", None) or shared_memory_descriptor._reinterpret
+
+
+def cpu_has_bfloat16() -> bool:
+    """Return whether the CPU has AVX-512 instructions for bfloat16."""
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def empty_pinned_cache() -> None:
+    """Free the pinned host memory that torch's CUDA allocator has cached."""
+    torch._C._host_emptyCache()
+
+
+def set_expandable_segments(on: bool) -> None:
+    """Switch the CUDA allocator's expandable segments on or off for later allocations."""
+    torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{on}")
+
+
+def recompile_limit(limit: int) -> AbstractContextManager[Any]:
+    """Return a context in which `torch.compile` may compile one function this many times."""
+    return torch._dynamo.config.patch(recompile_limit=limit)
+
+
+def uncompiled(model: Any) -> Any:
+    """Return the module that `torch.compile` wrapped, or the argument if it is not such a wrapper."""
+    return getattr(model, "_orig_mod", model)
+
+
+def without_parameters(module: nn.Module) -> nn.Module:
+    """Return a shallow copy of a module that has none of its direct parameters."""
+    shell = copy.copy(module)
+    shell._parameters = {}
+    return shell
+
+
+class MoveAwareModule(nn.Module):
+    """A module that is told when `to`, `cuda`, `half` or the like has converted its tensors."""
+
+    def after_move(self) -> None:
+        """Bring along any tensor that is neither a parameter nor a buffer."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self.after_move()
+        return self
+
+
+def disable_fused_encoder(model: nn.Module) -> None:
+    """Make torch's `TransformerEncoder` call its linear layers. In inference it passes their weights to one kernel."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoderLayer):
+            module.activation_relu_or_gelu = 0
+        if isinstance(module, nn.TransformerEncoder):
+            module.use_nested_tensor = False
+
+
+def offloaded_weights(model: nn.Module) -> Any:
+    """Return accelerate's lazy mapping from name to tensor, for a model with weights on disk. `index` lists those."""
+    from accelerate.utils import has_offloaded_params
+
+    offloaded: Any = next(filter(has_offloaded_params, model.modules()))
+    return offloaded._hf_hook.weights_map.dataset
+
+
+def attention_implementation(config: Any) -> str | None:
+    """Return the name of the attention function that a transformers model calls, such as "sdpa"."""
+    return config._attn_implementation
+
+
+@contextmanager
+def using_attention(config: Any, name: str) -> Iterator[None]:
+    """Make a transformers model call the attention function registered under `name`, within the context."""
+    earlier, config._attn_implementation = config._attn_implementation, name
+    try:
+        yield
+    finally:
+        config._attn_implementation = earlier
+
+
+def commit_hash(config: Any) -> str | None:
+    """Return the hub revision that a config was read from, if transformers recorded one."""
+    return getattr(config, "_commit_hash", None)
+
+
+def can_compile_fullgraph(model: Any) -> bool:
+    """Return whether transformers declares that the model's forward has no branches on tensor values."""
+    return model._can_compile_fullgraph
+
+
+def apply_gate(experts: Any, gate_and_up: Tensor) -> Tensor:
+    """Apply the gated activation of transformers' stacked experts: [tokens, 2 * neurons] -> [tokens, neurons]."""
+    return experts._apply_gate(gate_and_up)
+
+
+def to_stored_layout(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return a model's tensors under the names and in the shapes that transformers would save."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, tensors)
+
+
+def save_remote_code(model: Any, folder: Path, config: Any) -> None:
+    """If the model's class is remote code, copy its source to the folder and name it in the config's `auto_map`."""
+    from transformers.dynamic_module_utils import custom_object_save
+
+    if model._auto_class is not None:
+        custom_object_save(model, folder, config=config)
