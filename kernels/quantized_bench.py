@@ -16,20 +16,19 @@ import torch
 from layers import LLAMA_3_8B, copies_for, layout_of
 
 from blrinfer.eval.timing import time_in_turn
+from blrinfer.formats.codecs import CODECS
 from blrinfer.formats.quantized import FLOAT, STORAGES, bytes_a_value
 from blrinfer.formats.tlr import TLRLayout
-from blrinfer.models.linear import TLRLinear
+from blrinfer.models.linear import CompressedLinear
 from workbench.graphs import captured
 from workbench.results import machine, write_results
-from workbench.synthetic import random_codes, random_matrix
+from workbench.synthetic import random_weight
 
 DTYPE, DEVICE = torch.bfloat16, torch.device("cuda", 0)
 
 
-def layer_in(layout: TLRLayout, storage: str) -> TLRLinear:
-    if storage == FLOAT:
-        return TLRLinear(random_matrix(layout, DTYPE, DEVICE), None)
-    return TLRLinear(random_codes(layout, STORAGES[storage], DTYPE, DEVICE), None)
+def layer_in(layout: TLRLayout, storage: str) -> CompressedLinear:
+    return CompressedLinear(random_weight(layout, DTYPE, DEVICE, CODECS[storage]), None)
 
 
 def measure(layout: TLRLayout, tokens: int) -> dict[str, float]:
@@ -43,7 +42,7 @@ def measure(layout: TLRLayout, tokens: int) -> dict[str, float]:
             graphs[name] = captured(partial(torch.mm, x, (random(layout.shape) / 64).T) for x in inputs)
             continue
         layers = [layer_in(layout, name) for _ in inputs]
-        expected = inputs[0][::7].float() @ layers[0].matrix.to_dense().T
+        expected = inputs[0][::7].float() @ layers[0].compressed_weight.to_dense().T
         error = (layers[0](inputs[0])[::7] - expected).norm() / expected.norm()
         if not error < (0.045 if "tensor cores" in layers[0].kernels(tokens)[0] else 7e-3):
             raise RuntimeError(f"{name} is wrong at {tokens} tokens: relative error {error:.3g}")

@@ -24,9 +24,10 @@ from blrinfer.eval.timing import time_in_turn
 from blrinfer.formats.blast import BlastLayout
 from blrinfer.formats.grid import Grid
 from blrinfer.formats.tlr import TLRLayout
+from blrinfer.formats.weight import Weight
 from blrinfer.kernels import reference
 from blrinfer.kernels.plan import stages
-from blrinfer.models.linear import BlastLinear, TLRLinear
+from blrinfer.models.linear import CompressedLinear
 from workbench.graphs import captured
 from workbench.results import machine, write_results
 from workbench.roofline import Work, blast_work, measure_ceilings, tlr_work
@@ -94,7 +95,10 @@ def calls_of(layout: TLRLayout | BlastLayout, copies: int) -> tuple[dict[str, li
     if isinstance(layout, BlastLayout):
         blasts = [random_blast(layout, DTYPE, DEVICE) for _ in range(copies)]
         plain = [partial(plain_blast, **matrix._asdict()) for matrix in blasts]
-        return {"plain": plain, "tuned": [BlastLinear(matrix, None) for matrix in blasts]}, blasts[0].to_dense()
+        return {
+            "plain": plain,
+            "tuned": [CompressedLinear(Weight.encode(matrix.layout, matrix), None) for matrix in blasts],
+        }, blasts[0].to_dense()
     matrices = [random_matrix(layout, DTYPE, DEVICE) for _ in range(copies)]
     if layout.interleaved:
         shape = (*layout.grid, layout.ranks[0][0], -1)
@@ -103,7 +107,10 @@ def calls_of(layout: TLRLayout | BlastLayout, copies: int) -> tuple[dict[str, li
         both = stages(layout)
         assert all(stage.joined for stage in both)  # worked out here, where the compiler does not trace it
         plain = [partial(plain_tlr, outer=m.outer, inner=m.inner, both=both) for m in matrices]
-    return {"plain": plain, "tuned": [TLRLinear(matrix, None) for matrix in matrices]}, matrices[0].to_dense()
+    return {
+        "plain": plain,
+        "tuned": [CompressedLinear(Weight.encode(matrix.layout, matrix[1:]), None) for matrix in matrices],
+    }, matrices[0].to_dense()
 
 
 def measure(layer: Layer, wanted: str) -> dict[str, dict[str, Any]]:

@@ -42,7 +42,7 @@ def check_layers(model: Any, tokens: int) -> None:
     """Hold every compressed layer to float32, on the inputs that it really gets."""
 
     def check(name: str, layer: Any, inputs: tuple[Tensor], output: Tensor) -> None:
-        require_close(output[0, ::97], inputs[0][0, ::97].float() @ layer.matrix.to_dense().T, 5e-3, name)
+        require_close(output[0, ::97], inputs[0][0, ::97].float() @ layer.compressed_weight.to_dense().T, 5e-3, name)
 
     handles = [layer.register_forward_hook(partial(check, name)) for name, layer in compressed_layers(model).items()]
     prefill(model, tokens)()

@@ -13,8 +13,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from blrinfer.formats.grid import Grid
 from blrinfer.formats.tlr import TLRLayout
 from blrinfer.models.layers import dense_layers, find_blocks, replace_layer, resize, weight_of
-from blrinfer.models.linear import TLRLinear
-from workbench.synthetic import random_matrix, varied_layout
+from blrinfer.models.linear import CompressedLinear
+from workbench.synthetic import random_weight, varied_layout
 
 HERE = Path(__file__).parent
 LLAMA_3_8B = HERE / "llama-3-8b.json"
@@ -50,5 +50,5 @@ def build(shape: Path, variant: str, device: torch.device) -> Any:
     model.to_empty(device=device).init_weights()
     for name, layout in layouts.items():
         if isinstance(layout, TLRLayout):
-            replace_layer(blocks, name, TLRLinear(random_matrix(layout, torch.bfloat16, device), None))
+            replace_layer(blocks, name, CompressedLinear(random_weight(layout, torch.bfloat16, device), None))
     return model.eval()

@@ -26,10 +26,10 @@ from blrinfer.models.checkpoint.summary import summarize
 from blrinfer.models.devices import pick_device
 from blrinfer.models.examples import float_outputs
 from blrinfer.models.layers import base_of, bias_of, copy_module, replace_layer, shape_of, target_layers, tensor_bytes
-from blrinfer.models.linear import BlastLinear, TLRLinear
+from blrinfer.models.linear import CompressedLinear
 from workbench.graphs import captured
 from workbench.results import machine, write_results
-from workbench.synthetic import monarch_layout, random_blast, random_matrix, varied_layout
+from workbench.synthetic import monarch_layout, random_weight, varied_layout
 
 RECIPES = Path(__file__).parents[1] / "converters" / "recipes"
 MODELS = ("gpt2", "vit-b", "llama-3.2-1b", "llama-7b", "dit-xl-2")
@@ -67,13 +67,13 @@ def compressed(dense: nn.Module, recipe: Recipe, structure: str, device: torch.d
             continue
         if structure == "blast":
             layout = BlastLayout(blocks, blocks, height // blocks, width // blocks, rank)
-            new = BlastLinear(random_blast(layout, DTYPE, device), bias)
+            new = CompressedLinear(random_weight(layout, DTYPE, device), bias)
         elif structure == "tlr":
             strips = varied_layout(height, width, Grid(4, strips=True), rank * (height + width) / (height * width))
-            new = TLRLinear(random_matrix(strips, DTYPE, device), bias)
+            new = CompressedLinear(random_weight(strips, DTYPE, device), bias)
         else:
             equal = monarch_layout(height, width, 1 if structure == "lowrank" else blocks, rank, structure == "monarch")
-            new = TLRLinear(random_matrix(equal, DTYPE, device), bias)
+            new = CompressedLinear(random_weight(equal, DTYPE, device), bias)
         replace_layer(base_of(model), name, new)
     return model
 

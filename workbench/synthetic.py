@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from blrinfer.formats.blast import Blast, BlastLayout
+from blrinfer.formats.codecs import FLOAT, Codec
 from blrinfer.formats.grid import Grid, spare_rank, tile_values
 from blrinfer.formats.quantized import QuantizedTLR, Storage, transposed_panels
 from blrinfer.formats.tlr import PackedTLR, Side, TLRLayout
+from blrinfer.formats.weight import Weight
 
 
 def varied_layout(height: int, width: int, grid: Grid, keep: float, pivoted: bool = False, seed: int = 0) -> TLRLayout:
@@ -82,3 +84,13 @@ def monarch_layout(height: int, width: int, blocks: int, rank: int, interleaved:
 def random_blast(layout: BlastLayout, dtype: torch.dtype, device: torch.device | str) -> Blast:
     parts = zip(layout.factor_shapes.values(), (layout.rank, layout.width, layout.columns), strict=True)
     return Blast(*(torch.randn(shape, dtype=dtype, device=device) / math.sqrt(max(1, depth)) for shape, depth in parts))
+
+
+def random_weight(
+    layout: TLRLayout | BlastLayout, dtype: torch.dtype, device: torch.device | str, codec: Codec = FLOAT
+) -> Weight:
+    """Return random factors, each value at the codec's nearest level."""
+    exact = torch.float32 if codec.quantized else dtype
+    if isinstance(layout, BlastLayout):
+        return Weight.encode(layout, random_blast(layout, exact, device), codec, dtype)
+    return Weight.encode(layout, random_matrix(layout, exact, device)[1:], codec, dtype)

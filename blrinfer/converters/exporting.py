@@ -23,7 +23,7 @@ from blrinfer.models.streaming import StreamedModel, named_tensors
 
 
 def _spread(values: Tensor, places: Tensor, count: int, dim: int = 0) -> Tensor:
-    """Neurons back in their places. Those that were left out are zero."""
+    """Put neurons back in their original places along `dim`, with zeros for those that were pruned."""
     whole = values.new_zeros(*values.shape[:dim], count, *values.shape[dim + 1 :])
     return whole.index_copy_(dim, places.long(), values)
 
@@ -33,9 +33,9 @@ def _under(tensors: dict[str, Tensor], prefix: str, name: str) -> Tensor:
 
 
 def _dense_block(block: nn.Module, meta_model: nn.Module, mlps: dict[str, list[str]]) -> dict[str, Tensor]:
-    """`outline` is the dense block, and `mlps` has the producers of each sorted MLP's last layer."""
+    """Return the block's tensors in `meta_model`'s shapes. `mlps` maps each pruned MLP's last layer to its others."""
     tensors, layers = named_tensors(block), dict(block.named_modules())
-    weights = {name: layer.matrix.to_dense() for name, layer in layers.items() if isinstance(layer, CompressedLinear)}
+    weights = {n: m.compressed_weight.to_dense() for n, m in layers.items() if isinstance(m, CompressedLinear)}
     for consumer, producers in mlps.items():
         order, neurons = getattr(layers[consumer], NEURON_ORDER), shape_of(meta_model.get_submodule(consumer))[1]
         weights[consumer] = _spread(weights.get(consumer, weight_of(layers[consumer])), order, neurons, 1)
@@ -82,7 +82,7 @@ def densified(model: StreamedModel) -> StreamedModel:
 
 @torch.no_grad()
 def export(folder: Path, output: Path, overwrite: bool) -> int:
-    """Gives the bytes of the dense weights."""
+    """Write a compressed checkpoint as a dense one, and return the bytes of its weights."""
     report = inspect(folder)["report"]
     if module_config(folder) is not None:
         raise BlrinferError(f"export is for transformers models, and {folder} holds another module")

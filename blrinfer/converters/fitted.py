@@ -45,7 +45,11 @@ class Fitted:
         tensors: dict[str, Tensor] = {}
         for name, layer in layers.items():
             tensors |= layer.state_dict(prefix=f"{full}{name}.")
-        records = {short + n: layer.to_record() for n, layer in layers.items() if isinstance(layer, CompressedLinear)}
+        records = {
+            short + n: layer.compressed_weight.to_record()
+            for n, layer in layers.items()
+            if isinstance(layer, CompressedLinear)
+        }
         reordered = {
             short + mlp.consumer: {"producers": [short + name for name in mlp.producers], "neurons": len(mlp.order)}
             for mlp in mlps

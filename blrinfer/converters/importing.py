@@ -16,7 +16,8 @@ from transformers import AutoConfig
 
 from blrinfer.errors import BlrinferError, explained
 from blrinfer.formats.blast import Blast
-from blrinfer.formats.tlr import Factors, TLRLayout, pack
+from blrinfer.formats.tlr import Factors, MonarchLayout, pack
+from blrinfer.formats.weight import Weight
 from blrinfer.models.checkpoint.card import card_text, write_card
 from blrinfer.models.checkpoint.folder import check_destination, staged
 from blrinfer.models.checkpoint.load import build_meta_model
@@ -24,7 +25,7 @@ from blrinfer.models.checkpoint.schema import FORMAT_VERSION, BlrinferConfig
 from blrinfer.models.checkpoint.summary import inspect
 from blrinfer.models.checkpoint.verify import header_for, sort_headers
 from blrinfer.models.layers import shape_of, target_layers
-from blrinfer.models.linear import BlastLinear, CompressedLinear, MonarchLinear
+from blrinfer.models.linear import CompressedLinear
 
 _BLAST, _MONARCH = ("B", "C", "D"), ("blkdiag1", "blkdiag2")
 _BLAST_FIELDS = ("blast_rank", "blast_num_blocks", "target_modules", "indices", "precompute_matrix")
@@ -48,7 +49,7 @@ def _folder(source: str) -> Path:
 
 
 def _config(folder: Path) -> tuple[Any, dict[str, Any]]:
-    """The config of the dense architecture, and BLAST's own fields."""
+    """Return the config of the dense architecture, and BLAST's own fields."""
     with explained(f"cannot use {folder / 'config.json'}"):
         fields = json.loads((folder / "config.json").read_text("utf-8"))
         if "quantization_config" in fields:
@@ -59,7 +60,7 @@ def _config(folder: Path) -> tuple[Any, dict[str, Any]]:
 
 
 def _tensors(folder: Path) -> dict[str, Tensor]:
-    """They are mapped from the files, not read."""
+    """Map the checkpoint's tensors into memory, without reading them."""
     files = sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
     tensors: dict[str, Tensor] = {}
     for file in files:
@@ -79,7 +80,7 @@ def _numbers(value: Any) -> Iterator[Any]:
         yield value
 
 
-def _blast(fields: Mapping[str, Any], outer: Tensor, inner: Tensor, diagonals: Tensor) -> CompressedLinear:
+def _blast(fields: Mapping[str, Any], outer: Tensor, inner: Tensor, diagonals: Tensor) -> Weight:
     matrix = Blast(outer, inner, diagonals.permute(2, 0, 1)).to(outer.dtype)
     layout = matrix.layout
     if tuple(factor.shape for factor in matrix) != tuple(layout.factor_shapes.values()):
@@ -87,25 +88,25 @@ def _blast(fields: Mapping[str, Any], outer: Tensor, inner: Tensor, diagonals: T
     for name, sizes in (("blast_rank", {layout.rank}), ("blast_num_blocks", set(layout.grid))):
         if name in fields and not sizes <= set(_numbers(fields[name])):
             raise BlrinferError(f"its tensors have {min(sizes)}, and the config's {name} is {fields[name]}")
-    return BlastLinear(matrix, None)
+    return Weight.encode(layout, matrix)
 
 
-def _monarch(first: Tensor, second: Tensor) -> CompressedLinear:
-    """The rank axis goes from (component, output block) to one run for each tile."""
+def _monarch(first: Tensor, second: Tensor) -> Weight:
+    """Repack the two block-diagonal factors, whose rank axis runs over (component, output block), tile by tile."""
     (columns, middle, width), (rows, height, depth) = first.shape, second.shape
     if (rank := middle // rows) * rows != middle or rank * columns != depth:
         raise BlrinferError("blkdiag1 and blkdiag2 disagree in their rank or their blocks")
     inner, outer = first.reshape(columns, rank, rows, width), second.reshape(rows, height, columns, rank)
     ranks, pivots = (((value,) * columns,) * rows for value in (rank, 0))
-    layout = TLRLayout(
+    layout = MonarchLayout(
         (height,) * rows, (width,) * columns, ranks, pivots, alignment=1 if rank % 8 else 8, interleaved=True
     )
     tiles = [Factors(outer[i, :, j].T, inner[j, :, i]) for i in range(rows) for j in range(columns)]
-    return MonarchLinear(pack(layout, tiles), None)
+    return Weight.encode(layout, pack(layout, tiles)[1:])
 
 
-def _converted(key: str, dense: nn.Module, tensors: dict[str, Tensor], fields: Mapping[str, Any]) -> Any:
-    """The layer that the tensors under `key` make up, or None. They are taken out of `tensors`."""
+def _converted(key: str, dense: nn.Module, tensors: dict[str, Tensor], fields: Mapping[str, Any]) -> Weight | None:
+    """Take the tensors under `key` out of `tensors`, and return the weight that they make up, or None."""
     parts = next((parts for parts in (_BLAST, _MONARCH) if any(f"{key}.{part}" in tensors for part in parts)), None)
     if parts is None:
         return None
@@ -113,19 +114,19 @@ def _converted(key: str, dense: nn.Module, tensors: dict[str, Tensor], fields: M
         found = [tensors.pop(f"{key}.{part}") for part in parts]
         if any(part.dim() != 3 or not part.numel() or not part.float().isfinite().all() for part in found):
             raise BlrinferError("each factor must have three axes and finite values")
-        layer = _blast(fields, *found) if parts is _BLAST else _monarch(*found)
-        if shape_of(layer) != shape_of(dense):
-            raise BlrinferError(f"its factors make {shape_of(layer)}, and the config gives it {shape_of(dense)}")
+        weight = _blast(fields, *found) if parts is _BLAST else _monarch(*found)
+        if weight.shape != shape_of(dense):
+            raise BlrinferError(f"its factors make {weight.shape}, and the config gives it {shape_of(dense)}")
     except KeyError as error:
         raise BlrinferError(f"the tensor {error} is missing") from None
     except BlrinferError as error:
         raise BlrinferError(f"cannot import {key}: {error}") from None
-    return layer
+    return weight
 
 
 @torch.no_grad()
 def import_checkpoint(source: str, output: Path, overwrite: bool) -> dict[str, Any]:
-    """Gives what `inspect` finds in the result."""
+    """Write `source` as a blrinfer checkpoint, and return what `inspect` finds in it."""
     check_destination(output, overwrite, source=source)
     folder = _folder(source)
     (config, fields), tensors, records = _config(folder), _tensors(folder), {}
@@ -133,9 +134,11 @@ def import_checkpoint(source: str, output: Path, overwrite: bool) -> dict[str, A
         model = build_meta_model(config)
     for name, dense in target_layers(model).items():
         for key in (f"{model.base_model_prefix}.{name}", name):
-            if layer := _converted(key, dense, tensors, fields):
-                tensors |= {f"{key}.{part}": tensor for part, tensor in layer.state_dict().items()}
-                records[name], config.dtype = layer.to_record(), layer.outer.dtype
+            if weight := _converted(key, dense, tensors, fields):
+                tensors |= {
+                    f"{key}.{part}": tensor for part, tensor in CompressedLinear(weight, None).state_dict().items()
+                }
+                records[name], config.dtype = weight.to_record(), weight.dtype
     if not records:
         raise BlrinferError(
             f"{source} has no layer with BLAST's tensors B, C and D, or Monarch's blkdiag1 and blkdiag2"

@@ -8,12 +8,12 @@ from torch import nn
 
 from blrinfer.converters.budget import Budget
 from blrinfer.converters.settings import Settings
-from blrinfer.converters.structures import structure_of
+from blrinfer.converters.structures import as_weight, structure_of
 from blrinfer.converters.tiles import LayerFit, fit_together, whole_if_better
 from blrinfer.errors import BlrinferError
 from blrinfer.formats.quantized import FLOAT, bytes_a_value
 from blrinfer.models.layers import bias_of, set_dense, weight_of
-from blrinfer.models.linear import TLRLinear
+from blrinfer.models.linear import CompressedLinear
 
 
 @dataclass
@@ -58,8 +58,8 @@ class Spender:
                 layers[name], values = copy.deepcopy(dense), fit.weight.numel()
                 set_dense(layers[name], fit.weight.to(self.dtype), bias)
             else:
-                kind = TLRLinear if fit.is_dense else structure.layer
-                layers[name], values = kind(matrix, bias), matrix.layout.values
+                weight = as_weight(matrix, self.settings.structure == "monarch" and not fit.is_dense)
+                layers[name], values = CompressedLinear(weight, bias), matrix.layout.values
             self.budget.spend(values - sum(fit.values), self._cost(fit))
             if not all(parameter.isfinite().all() for parameter in layers[name].parameters()):
                 raise BlrinferError(f"the fit of {prefix}{name} is not finite in {self.dtype}")

@@ -12,19 +12,29 @@ from blrinfer.converters.settings import Settings
 from blrinfer.converters.storing import packed
 from blrinfer.converters.tiles import LayerFit
 from blrinfer.converters.whitening import damped
-from blrinfer.models.linear import BlastLinear, CompressedLinear, MonarchLinear, TLRLinear
+from blrinfer.formats.codecs import CODECS
+from blrinfer.formats.quantized import QuantizedTLR
+from blrinfer.formats.tlr import MonarchLayout
+from blrinfer.formats.weight import Weight
+
+
+def as_weight(matrix: Any, monarch: bool = False) -> Weight:
+    layout = MonarchLayout.from_record(matrix.layout.to_record()) if monarch else matrix.layout
+    if isinstance(matrix, QuantizedTLR):
+        stored = [(matrix.outer, matrix.outer_scales), (matrix.inner, matrix.inner_scales)]
+        return Weight(layout, CODECS[matrix.storage.name], stored)
+    return Weight.encode(layout, [part for part in matrix if isinstance(part, Tensor)])
 
 
 class Structure(NamedTuple):
     fit: type[LayerFit]
     pack: Callable[[LayerFit, torch.dtype], Any]
-    layer: type[CompressedLinear]
 
 
-_TLR = Structure(LayerFit, packed, TLRLinear)
+_TLR = Structure(LayerFit, packed)
 _OTHERS = {
-    "monarch": Structure(MonarchFit, packed, MonarchLinear),
-    "blast": Structure(BlastFit, packed_blast, BlastLinear),
+    "monarch": Structure(MonarchFit, packed),
+    "blast": Structure(BlastFit, packed_blast),
 }
 
 

@@ -33,6 +33,12 @@ class Weight(NamedTuple):
         return cls(layout, codec, [codec.encode(factor, dtype or factor.dtype) for factor in ordered])
 
     @classmethod
+    def from_tensors(cls, layout: Layout, codec: Codec, tensors: Sequence[Tensor]) -> "Weight":
+        """Return the weight whose `tensors` have these values, in their order."""
+        count = len(codec.suffixes)
+        return cls(layout, codec, [tuple(tensors[start : start + count]) for start in range(0, len(tensors), count)])
+
+    @classmethod
     def from_record(cls, record: Mapping[str, Any], like: Tensor) -> "Weight":
         """Return the uninitialised weight that a checkpoint's record describes, with the device and type of `like`."""
         layout, codec = STRUCTURES[record["kind"]].from_record(record), CODECS[record["storage"]]

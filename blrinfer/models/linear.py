@@ -1,131 +1,56 @@
-"""The compressed Linear layers, one for each structure."""
+"""The compressed Linear layer."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Self
+from collections.abc import Callable
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 
-from blrinfer.errors import BlrinferError
-from blrinfer.formats.blast import Blast, BlastLayout
-from blrinfer.formats.quantized import FLOAT, STORAGES, Codes, QuantizedTLR
-from blrinfer.formats.tlr import PackedTLR, TLRLayout
-from blrinfer.kernels.blast.linear import backend_for, blast_linear
-from blrinfer.kernels.dispatch import Plan, plan_for
-from blrinfer.kernels.launch import Variant
-from blrinfer.kernels.linear import tlr_linear
-from blrinfer.kernels.quantized.dispatch import key_of, quantized_plan_for
-from blrinfer.kernels.quantized.linear import quantized_linear
-
-Matrix = PackedTLR | QuantizedTLR | Blast
+from blrinfer.formats.weight import Weight
+from blrinfer.kernels import ops
 
 
 class CompressedLinear(nn.Module):
-    """`x @ W.T + bias`, with W held as factors and never as a dense matrix."""
+    """`x @ W.T + bias`, with W held as the stored tensors of any structure and codec, and never as a dense matrix."""
 
-    KIND: ClassVar[str]
-    STORAGES: ClassVar[tuple[str, ...]] = (FLOAT,)
     weight: Tensor
 
-    def __init__(self, matrix: Matrix, bias: Tensor | None) -> None:
+    def __init__(self, weight: Weight, bias: Tensor | None) -> None:
         super().__init__()
-        self.layout, self.storage, like = matrix.layout, FLOAT, matrix.outer
-        self.out_features, self.in_features = matrix.layout.shape
-        self.outer, self.inner = (nn.Parameter(part, part.is_floating_point()) for part in (matrix.outer, matrix.inner))
-        if isinstance(matrix, QuantizedTLR):
-            self.storage, like = matrix.storage.name, matrix.outer_scales
-            self.outer_scales, self.inner_scales = nn.Parameter(matrix.outer_scales), nn.Parameter(matrix.inner_scales)
+        self.layout, self.codec, self._key = weight.layout, weight.codec, weight.key
+        self.out_features, self.in_features = weight.shape
+        self._names = tuple(weight.tensors)
+        for name, tensor in weight.tensors.items():
+            self.register_parameter(name, nn.Parameter(tensor, tensor.is_floating_point()))
         self.bias = None if bias is None else nn.Parameter(bias)
         # Without blrinfer, transformers would fill a missing weight with random values. One of the wrong
         # shape makes it stop. Some models also read their layers' weight for its type and device.
-        self.register_buffer("weight", like.new_empty(0))
+        self.register_buffer("weight", self._tensors()[0].new_empty(0, dtype=weight.dtype))
+        # Not a buffer: loaders leave those uninitialised or offload them, and kernels trust this one.
+        self._table = ops.new_table(self._key)
+        self.place_table()
+
+    def _tensors(self) -> list[Tensor]:
+        return [getattr(self, name) for name in self._names]
+
+    @property
+    def compressed_weight(self) -> Weight:
+        """The weight over the layer's current parameters, which it does not copy."""
+        return Weight.from_tensors(self.layout, self.codec, self._tensors())
 
     @property
     def dtype(self) -> torch.dtype:
-        """The one that it computes in."""
-        return (self.outer if self.storage == FLOAT else self.outer_scales).dtype
-
-    @classmethod
-    def from_record(cls, record: Mapping[str, Any], weight: Tensor, bias: bool) -> Self:
-        """A layer on the meta device, to take the place of one with the given weight [out, in]."""
-        like = weight.new_empty(len(weight), device="meta")
-        matrix = cls._empty(record, like)
-        matrix.layout.check_stored()
-        if matrix.layout.shape != weight.shape:
-            raise BlrinferError(f"its tiles cover {matrix.layout.shape}, and the layer is {tuple(weight.shape)}")
-        return cls(matrix, like if bias else None)
-
-    @staticmethod
-    def _empty(record: Mapping[str, Any], like: Tensor) -> Matrix:
-        raise NotImplementedError
-
-    def to_record(self) -> dict[str, Any]:
-        return {"kind": self.KIND, "storage": self.storage, **self.layout.to_record()}
-
-    @property
-    def matrix(self) -> PackedTLR | Blast:
-        raise NotImplementedError
-
-    def tile_summary(self) -> dict[str, Any]:
-        """`ranks`, as a table, and `tiles`, a count of each kind."""
-        raise NotImplementedError
+        """The type that the layer computes in."""
+        return self.compressed_weight.dtype
 
     def kernels(self, tokens: int) -> tuple[str, ...]:
-        """The back end of each stage, at this token count."""
-        raise NotImplementedError
-
-    def extra_repr(self) -> str:
-        rows, columns = self.layout.grid
-        keep = self.layout.values / (self.in_features * self.out_features)
-        return (
-            f"in_features={self.in_features}, out_features={self.out_features}, "
-            f"grid={rows}x{columns}, keep={keep:.3f}, storage={self.storage}, bias={self.bias is not None}"
-        )
-
-
-class TLRLinear(CompressedLinear):
-    KIND = "tlr"
-    STORAGES = (FLOAT, *STORAGES)
-    layout: TLRLayout
-
-    def __init__(self, matrix: PackedTLR | QuantizedTLR, bias: Tensor | None) -> None:
-        super().__init__(matrix, bias)
-        self._key = matrix.layout.key if isinstance(matrix, PackedTLR) else key_of(matrix.layout, matrix.storage)
-        # Not a buffer: loaders leave those uninitialised or offload them, and kernels trust this one.
-        self._table = self._plan.new_table("cpu")
-        self.place_table()
-
-    @staticmethod
-    def _empty(record: Mapping[str, Any], like: Tensor) -> PackedTLR | QuantizedTLR:
-        layout = TLRLayout.from_record(record)
-        if record["storage"] != FLOAT:
-            return QuantizedTLR.empty(layout, STORAGES[record["storage"]], like)
-        return PackedTLR(layout, like.new_empty(layout.outer_size), like.new_empty(layout.inner_size))
-
-    @property
-    def _plan(self) -> Plan:
-        return plan_for(self._key) if self.storage == FLOAT else quantized_plan_for(self._key)
-
-    @property
-    def matrix(self) -> PackedTLR:
-        if self.storage == FLOAT:
-            return PackedTLR(self.layout, self.outer, self.inner)
-        scales = self.outer_scales, self.inner_scales
-        return QuantizedTLR(self.layout, self.outer, self.inner, *scales, STORAGES[self.storage]).decoded()
-
-    def tile_summary(self) -> dict[str, Any]:
-        kinds = Counter(tile.kind for tile in self.layout.tiles)
-        return {"ranks": [list(row) for row in self.layout.ranks], "tiles": dict(kinds)}
-
-    def kernels(self, tokens: int) -> tuple[str, ...]:
-        count = min(tokens, self._plan.run_length(self.dtype.itemsize))
-        return self._plan.route(count, self.outer.device, self.dtype, self.bias is not None).names
+        """Return the name of the kernel that runs each stage at this token count."""
+        return ops.kernel_names(self._key, tokens, self._tensors()[0].device, self.dtype, self.bias is not None)
 
     def place_table(self) -> None:
         """Put the kernels' table beside the factors now, so that no call has to copy it."""
-        if not self.outer.is_meta:
-            self._table = self._table.to(self.outer.device)
+        if not (factor := self._tensors()[0]).is_meta:
+            self._table = self._table.to(factor.device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
@@ -139,49 +64,12 @@ class TLRLinear(CompressedLinear):
             table = table.to(x.device)
             if not x.is_meta:  # the factors were offloaded, and have come to the input's device for this call
                 self._table = table
-        if self.storage == FLOAT:
-            return tlr_linear(x, self.outer, self.inner, self.bias, table, self._key)
-        outer, inner = Codes(self.outer, self.outer_scales), Codes(self.inner, self.inner_scales)
-        return quantized_linear(x, outer, inner, self.bias, table, self._key)
+        return ops.linear(x, self._tensors(), self.bias, table, self._key)
 
-
-class MonarchLinear(TLRLinear):
-    """TLR with one rank for all tiles."""
-
-    KIND = "monarch"
-
-    def __init__(self, matrix: PackedTLR | QuantizedTLR, bias: Tensor | None) -> None:
-        if len({tile.rank for tile in matrix.layout.tiles}) > 1 or any(map(any, matrix.layout.pivots)):
-            raise BlrinferError("a Monarch layer has one rank for all tiles, and no pivots")
-        super().__init__(matrix, bias)
-
-
-class BlastLinear(CompressedLinear):
-    KIND = "blast"
-    layout: BlastLayout
-
-    def __init__(self, matrix: Blast, bias: Tensor | None) -> None:
-        super().__init__(matrix, bias)
-        self.mixing = nn.Parameter(matrix.mixing)
-
-    @staticmethod
-    def _empty(record: Mapping[str, Any], like: Tensor) -> Blast:
-        return Blast(*map(like.new_empty, BlastLayout.from_record(record).factor_shapes.values()))
-
-    @property
-    def matrix(self) -> Blast:
-        return Blast(self.outer, self.inner, self.mixing)
-
-    def tile_summary(self) -> dict[str, Any]:
-        return {"ranks": [[self.layout.rank]], "tiles": {"blast": self.layout.rows * self.layout.columns}}
-
-    def kernels(self, tokens: int) -> tuple[str, ...]:
-        variant = Variant(self.outer.device, self.outer.dtype, self.bias is not None)
-        return (f"blast-{backend_for(self.layout, variant)}",) * 2
-
-    def forward(self, x: Tensor) -> Tensor:
-        """x: [..., in_features] -> [..., out_features]"""
-        return blast_linear(x, self.outer, self.inner, self.mixing, self.bias)
-
-
-KINDS: dict[str, type[CompressedLinear]] = {kind.KIND: kind for kind in (TLRLinear, MonarchLinear, BlastLinear)}
+    def extra_repr(self) -> str:
+        grid = "x".join(map(str, self.layout.summary().get("grid", (1, 1))))
+        keep = self.layout.values / (self.in_features * self.out_features)
+        return (
+            f"in_features={self.in_features}, out_features={self.out_features}, kind={self.layout.kind}, "
+            f"grid={grid}, keep={keep:.3f}, storage={self.codec.name}, bias={self.bias is not None}"
+        )

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 import blrinfer
 from blrinfer.models.checkpoint.schema import layer_records
 from blrinfer.models.layers import compressed_layers
-from blrinfer.models.linear import MonarchLinear
+from blrinfer.models.linear import CompressedLinear
 from tests import tiny
 
 FOLDER = Path(__file__).parent / "format-1"
@@ -51,7 +51,8 @@ def write(kind):
     model = blrinfer.compress(dense, 0.6, **KINDS[kind], **tiny.QUICK)
     if kind == "interleaved":
         for name, layer in compressed_layers(model).items():
-            new = MonarchLinear(layer.matrix._replace(layout=replace(layer.layout, interleaved=True)), layer.bias)
+            weight = layer.compressed_weight._replace(layout=replace(layer.layout, interleaved=True))
+            new = CompressedLinear(weight, layer.bias)
             for buffer, tensor in layer.named_buffers():
                 new.register_buffer(buffer, tensor)
             model.set_submodule(name, new)

@@ -103,7 +103,7 @@ def test_ordinary_fine_tuning_lowers_the_loss(checkpoint):
 @pytest.mark.parametrize("imports", ["blrinfer, transformers", "transformers.quantizers.auto, blrinfer"])
 def test_from_pretrained_works_in_either_order_of_import(imports, checkpoint):
     result = python(f"import {imports}; print(transformers.AutoModelForCausalLM.from_pretrained({str(checkpoint)!r}))")
-    assert "TLRLinear" in result.stdout, result.stderr
+    assert "CompressedLinear" in result.stdout, result.stderr
 
 
 def test_loading_without_blrinfer_fails(checkpoint):

@@ -3,8 +3,9 @@ import torch
 from safetensors.torch import load_file
 
 import blrinfer
+from blrinfer.formats.codecs import CODECS
+from blrinfer.formats.weight import STRUCTURES
 from blrinfer.models.checkpoint.summary import inspect
-from blrinfer.models.linear import KINDS as LAYERS
 from tests import tiny
 from tests.models.released import FOLDER, KINDS
 
@@ -18,7 +19,7 @@ def test_a_stored_checkpoint_gives_its_stored_logits(kind):
 
 def test_every_kind_and_storage_has_one():
     layers = [layer for kind in KINDS for layer in inspect(FOLDER / kind)["layers"] if layer["kind"] != "dense"]
-    assert {layer["kind"] for layer in layers} == set(LAYERS)
-    assert {layer["storage"] for layer in layers} == set(LAYERS["tlr"].STORAGES)
+    assert {layer["kind"] for layer in layers} == set(STRUCTURES) - {"dense"}  # which has no record
+    assert {layer["storage"] for layer in layers} == set(CODECS)
     assert {kind for layer in layers for kind in layer["tiles"]} >= {"pivoted", "low-rank", "dense", "blast"}
     assert {layer.get("pivot_side") for layer in layers if "pivoted" in layer["tiles"]} == {"inner", "outer"}

@@ -20,27 +20,28 @@ from blrinfer.converters.storing import repacked
 from blrinfer.converters.tiles import Tiled
 from blrinfer.converters.trainable import TrainableTiles
 from blrinfer.converters.whitening import damped, frames, truncate
+from blrinfer.formats.blast import Blast, BlastLayout
 from blrinfer.formats.grid import Grid, Tiling
 from blrinfer.formats.tlr import TLRLayout
 from blrinfer.models.layers import bias_of, copy_module, find_blocks, is_dense, set_dense, weight_of
-from blrinfer.models.linear import BlastLinear, CompressedLinear, TLRLinear
+from blrinfer.models.linear import CompressedLinear
 
 
 class _Shell(nn.Module):
     """A linear layer whose weight is set from outside, before each forward pass."""
 
-    def __init__(self, layer: nn.Module) -> None:
+    def __init__(self, layer: Any) -> None:
         super().__init__()
         self.bias, self.blast = bias_of(layer), None
-        if isinstance(layer, TLRLinear):
+        if isinstance(getattr(layer, "layout", None), TLRLayout):
             layout = layer.layout
-            self.weight = layout.by_tile_rows(layer.matrix.to_dense().T).T
+            self.weight = layout.by_tile_rows(layer.compressed_weight.to_dense().T).T
             self.bias = None if self.bias is None else nn.Parameter(layout.by_tile_rows(self.bias), False)
             self.tiling = Tiling(layout.heights, layout.widths, layout.alignment)
             self.ranks = [None if tile.kind == "dense" else tile.rank for tile in layout.tiles]
-        elif isinstance(layer, BlastLinear):
+        elif isinstance(getattr(layer, "layout", None), BlastLayout):
             (rows, height, _), (columns, _, width) = layer.outer.shape, layer.inner.shape
-            self.blast, self.weight = layer.matrix, layer.matrix.to_dense()
+            self.blast, self.weight = Blast(*layer.compressed_weight.factors()), layer.compressed_weight.to_dense()
             self.tiling, self.ranks = Tiling((height,) * rows, (width,) * columns, 1), [None] * (rows * columns)
         else:
             self.weight = weight_of(layer).detach().clone()
@@ -116,7 +117,9 @@ class Student(nn.Module):
         layers = {n: m for n, m in blocks.named_modules() if is_dense(m) or isinstance(m, CompressedLinear)}
         self._shells = {name: _Shell(layer) for name, layer in layers.items()}
         for name, shell in self._shells.items():
-            interleaved = isinstance(layer := layers[name], TLRLinear) and layer.layout.interleaved
+            interleaved = (
+                isinstance(getattr(layer := layers[name], "layout", None), TLRLayout) and layer.layout.interleaved
+            )
             blocks.set_submodule(name, _Interleaved(shell, layer.layout) if interleaved else shell)
         if checkpointing:
             for block in blocks:
@@ -137,12 +140,12 @@ class Student(nn.Module):
         result = copy_module(compressed, compressed.device)
         blocks = find_blocks(result)[1]
         for name, tiled in self.tiles.layers.items():
-            layer = blocks.get_submodule(name)
-            if isinstance(layer, TLRLinear):
-                matrix = repacked(tiled, layer.layout, layer.storage, layer.dtype)
+            layer: Any = blocks.get_submodule(name)
+            if isinstance(getattr(layer, "layout", None), TLRLayout):
+                matrix = repacked(tiled, layer.layout, layer.codec.name, layer.dtype)
                 for part, parameter in layer.named_parameters():
                     parameter.data = getattr(matrix, part, parameter).to(result.device)
-            elif isinstance(layer, BlastLinear):
+            elif isinstance(getattr(layer, "layout", None), BlastLayout):
                 factors = packed_blast(tiled, layer.outer.dtype)
                 layer.outer, layer.inner, layer.mixing = (nn.Parameter(part.to(result.device)) for part in factors)
             else:

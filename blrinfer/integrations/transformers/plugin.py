@@ -9,7 +9,7 @@ from blrinfer.compat import to_stored_layout
 from blrinfer.errors import BlrinferError
 from blrinfer.models.checkpoint.schema import METHOD, BlrinferConfig
 from blrinfer.models.checkpoint.verify import check_tensors, header_for
-from blrinfer.models.linear import TLRLinear
+from blrinfer.models.linear import CompressedLinear
 
 register_quantization_config(METHOD)(BlrinferConfig)
 
@@ -35,7 +35,7 @@ class BlrinferQuantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         for layer in model.modules():
-            if isinstance(layer, TLRLinear):
+            if isinstance(layer, CompressedLinear):
                 layer.place_table()
         # Factors and scales are ordinary floats, so the bans on casting and training quantized models do not apply.
         model.is_quantized = False

@@ -8,7 +8,8 @@ from torch import nn
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from blrinfer.errors import BlrinferError, CheckpointError
-from blrinfer.formats.quantized import FLOAT
+from blrinfer.formats.codecs import CODECS, FLOAT
+from blrinfer.formats.weight import STRUCTURES, Weight
 from blrinfer.models.embeddings import swap_embeddings
 from blrinfer.models.experts import split_experts
 from blrinfer.models.layers import (
@@ -22,7 +23,7 @@ from blrinfer.models.layers import (
     shape_of,
     weight_of,
 )
-from blrinfer.models.linear import KINDS, CompressedLinear
+from blrinfer.models.linear import CompressedLinear
 
 METHOD = "blrinfer"
 FORMAT_VERSION = 1
@@ -45,7 +46,7 @@ def check_known(subject: str, value: object, known: tuple[str, ...]) -> None:
 
 
 def layer_records(model: nn.Module) -> dict[str, dict[str, Any]]:
-    return {name: layer.to_record() for name, layer in compressed_layers(base_of(model)).items()}
+    return {name: layer.compressed_weight.to_record() for name, layer in compressed_layers(base_of(model)).items()}
 
 
 def _dense_layer(base: nn.Module, name: str) -> nn.Module:
@@ -61,17 +62,21 @@ def _dense_layer(base: nn.Module, name: str) -> nn.Module:
 def _build(name: str, record: Any, dense: nn.Module) -> CompressedLinear:
     if not isinstance(record, Mapping):
         raise CheckpointError(f"the record of layer {name} is not a JSON object")
-    check_known(f"layer {name} has kind", record.get("kind"), tuple(KINDS))
-    check_known(f"layer {name} has storage", record.get("storage"), KINDS[record["kind"]].STORAGES)
-    weight = weight_of(dense)
+    check_known(f"layer {name} has kind", record.get("kind"), tuple(STRUCTURES))
+    check_known(f"layer {name} has storage", record.get("storage"), tuple(CODECS))
+    shape = shape_of(dense)
+    like = weight_of(dense).new_empty(shape[0], device="meta")
     try:
-        return KINDS[record["kind"]].from_record(record, weight, bias_of(dense) is not None)
+        weight = Weight.from_record(record, like)
+        if weight.shape != shape:
+            raise BlrinferError(f"its tiles cover {weight.shape}, and the layer is {shape}")
+        return CompressedLinear(weight, None if bias_of(dense) is None else like)
     except BlrinferError as error:
         raise CheckpointError(f"the record of layer {name} is invalid: {error}") from None
 
 
-def _narrow(base: nn.Module, name: str, record: Any) -> int:
-    """Resize the MLP whose last layer is `name`. Gives the neurons that it keeps."""
+def _resize_pruned(base: nn.Module, name: str, record: Any) -> int:
+    """Resize the pruned MLP whose last layer is `name`, and return the number of neurons that it keeps."""
     consumer = _dense_layer(base, name)
     height, whole = shape_of(consumer)
     producers, count = (
@@ -94,7 +99,7 @@ def _narrow(base: nn.Module, name: str, record: Any) -> int:
 def apply_records(model: nn.Module, layers: Mapping[str, Any], reordered: Mapping[str, Any]) -> None:
     """Give a model on the meta device the layers and buffers that the records describe."""
     base = base_of(model)
-    neurons = {name: _narrow(base, name, record) for name, record in reordered.items()}
+    neurons = {name: _resize_pruned(base, name, record) for name, record in reordered.items()}
     for name, record in layers.items():
         replace_layer(base, name, _build(name, record, _dense_layer(base, name)))
     for name, count in neurons.items():
@@ -114,8 +119,8 @@ class BlrinferConfig(QuantizationConfigMixin):
         self.format_version: int = fields["format_version"]
         self.layers: dict[str, Any] = fields["layers"]
         self.reordered: dict[str, Any] = fields["reordered"]
-        self.embeddings: str = fields.get("embeddings", FLOAT)
-        check_known("the embeddings have storage", self.embeddings, (FLOAT, "int8"))
+        self.embeddings: str = fields.get("embeddings", FLOAT.name)
+        check_known("the embeddings have storage", self.embeddings, (FLOAT.name, "int8"))
         self.experts: str = fields.get("experts", "stacked")
         check_known("the experts are", self.experts, ("stacked", "split"))
         self.report: dict[str, Any] = fields["report"]
@@ -125,5 +130,5 @@ class BlrinferConfig(QuantizationConfigMixin):
         if self.experts == "split":
             split_experts(model)
         apply_records(model, self.layers, self.reordered)
-        if self.embeddings != FLOAT:
+        if self.embeddings != FLOAT.name:
             swap_embeddings(model)

@@ -23,7 +23,7 @@ def _layer(name: str, layer: nn.Module) -> dict[str, Any]:
     shape, source = shape_of(layer), source_shape_of(layer)
     if isinstance(layer, CompressedLinear):
         values = layer.layout.values
-        fields = {**layer.to_record(), "grid": list(layer.layout.grid), **layer.tile_summary()}
+        fields = layer.compressed_weight.to_record() | layer.layout.summary()
     else:
         values, fields = math.prod(shape), {"kind": "dense"}
     values += VALUES_AN_INDEX * len(getattr(layer, NEURON_ORDER, ()))
@@ -32,7 +32,7 @@ def _layer(name: str, layer: nn.Module) -> dict[str, Any]:
 
 
 def summarize(model: nn.Module) -> dict[str, Any]:
-    """Works on the meta device too."""
+    """Return each layer's record and size, and the model's keep. The model may be on the meta device."""
     layers = [_layer(name, layer) for name, layer in target_layers(model).items()]
     values = sum(layer["values"] for layer in layers)
     dense_values = sum(math.prod(layer["source_shape"]) for layer in layers)
@@ -40,7 +40,7 @@ def summarize(model: nn.Module) -> dict[str, Any]:
 
 
 def uncompressed(model: nn.Module) -> list[str]:
-    """The matrices that stay dense, in floating point."""
+    """Return the names of the matrices that stay dense, in floating point."""
     compressed = [m for m in model.modules() if isinstance(m, CompressedLinear)]
     factors = {id(parameter) for layer in compressed for parameter in layer.parameters()}
     return [n for n, p in model.named_parameters() if p.dim() > 1 and p.is_floating_point() and id(p) not in factors]
