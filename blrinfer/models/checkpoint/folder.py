@@ -12,7 +12,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from blrinfer.errors import BlrinferError, CannotWrite
+from blrinfer.errors import BlrinferError, CannotWrite, option
 from blrinfer.models.checkpoint.card import CARD, is_users_card
 from blrinfer.models.checkpoint.schema import METHOD
 
@@ -63,7 +63,7 @@ def check_destination(folder: Path, overwrite: bool, **inputs: str | os.PathLike
         if not (own := _own_files(folder)) or ((folder / _CONFIG).exists() and not _has_our_config(folder)):
             raise BlrinferError(f"{folder} is not empty and is no blrinfer checkpoint; choose another folder")
         if not overwrite:
-            raise BlrinferError(f"{folder} already holds a checkpoint; pass --overwrite to replace it")
+            raise BlrinferError(f"{folder} already holds a checkpoint; pass {option('overwrite', True)} to replace it")
         for name in sorted(_files(folder) - own - {CARD}):
             if name in _STANDARD | _ALSO_LOADED or WEIGHTS.fullmatch(name):
                 raise BlrinferError(f"{folder} holds your {name}, which would be read as the new model's; move it out")
@@ -77,7 +77,7 @@ def _write_manifest(path: Path, names: set[str]) -> None:
 
 
 def _install(new: Path, folder: Path, stale: set[str]) -> set[str]:
-    """Move a whole checkpoint's files into the folder, delete the `stale` ones, and return the names written.
+    """Move a complete checkpoint's files into the folder, delete the `stale` ones, and return the names written.
 
     The config is deleted first and arrives last, so a mixture of two checkpoints never loads.
     """
@@ -87,7 +87,7 @@ def _install(new: Path, folder: Path, stale: set[str]) -> set[str]:
         new.rename(folder)
         return names | {MANIFEST}
     (new / MANIFEST).replace(folder / MANIFEST)
-    for name in (_CONFIG, *stale - {MANIFEST}):
+    for name in (*names & {_CONFIG}, *stale - {MANIFEST}):  # a save of an adapter alone brings no config
         (folder / name).unlink(missing_ok=True)
     for name in sorted(names, key=_CONFIG.__eq__):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -108,20 +108,23 @@ def save_into(folder: Path, write: Callable[[Path], None]) -> set[str]:
             return names
         # A single file of an earlier save would be loaded in place of new shards.
         stale = set(filter(WEIGHTS.fullmatch, _files(folder))) if any(map(WEIGHTS.fullmatch, names)) else set()
+        if theirs := stale - names - _own_files(folder):
+            raise BlrinferError(f"{folder} holds your {min(theirs)}, which this save would delete; move it out")
         return _install(Path(new), folder, stale)
 
 
 @contextmanager
 def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
-    """Yield a hidden path to write a checkpoint to. Once it is whole, it replaces the one in `folder`."""
+    """Yield a hidden path to write a checkpoint to. Once it is complete, it replaces the one in `folder`."""
     check_destination(folder, overwrite)
     folder = folder.resolve()
     prefix = f".{folder.name}.blrinfer-"
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        for left in folder.parent.glob(f"{glob.escape(prefix)}*"):  # by a run that was killed
-            if not (left / "old").exists():  # where an earlier release put the checkpoint that it was replacing
-                shutil.rmtree(left)
+        for leftover in folder.parent.glob(f"{glob.escape(prefix)}*"):
+            # A killed run leaves only "new". Anything else may be the only copy of something.
+            if leftover.is_dir() and set(os.listdir(leftover)) <= {"new"}:
+                shutil.rmtree(leftover)
         with tempfile.TemporaryDirectory(prefix=prefix, dir=folder.parent) as staging:
             yield (new := Path(staging, "new"))
             if clash := (_files(new) & _files(folder)) - (own := _own_files(folder)) - {CARD}:
