@@ -1,0 +1,290 @@
+"""Each private call into a library still does its job, and no other module makes one."""
+
+import ast
+import inspect
+import sys
+import textwrap
+from importlib import import_module
+from pathlib import Path
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+import torch
+import transformers
+from accelerate import disk_offload
+from safetensors.torch import load_file
+from torch import nn
+
+from blrinfer import compat
+from tests import tiny
+
+needs_cuda_build = pytest.mark.skipif(torch.version.cuda is None, reason="torch was built without CUDA")
+
+
+@needs_cuda_build
+def test_current_cuda_device_is_torchs_c_function():
+    assert inspect.isbuiltin(compat.current_cuda_device)
+
+
+@needs_cuda_build
+def test_current_raw_stream_is_torchs_c_function():
+    assert inspect.isbuiltin(compat.current_raw_stream)
+
+
+@pytest.mark.gpu
+def test_current_cuda_device_follows_torch():
+    with torch.cuda.device(last := torch.cuda.device_count() - 1):
+        assert compat.current_cuda_device() == last
+
+
+@pytest.mark.gpu
+def test_current_raw_stream_follows_torch():
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert compat.current_raw_stream(stream.device.index) == stream.cuda_stream != 0
+
+
+def test_launch_compiled_passes_what_triton_passes():
+    """Triton's own call of a compiled kernel is evaluated on a stub, without a profiler's metadata and hooks."""
+    source = textwrap.dedent(inspect.getsource(pytest.importorskip("triton").JITFunction.run))
+    calls = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call))
+    (launch,) = (call for call in calls if ast.unparse(call.func) == "kernel.run")
+    seen = []
+    kernel = SimpleNamespace(run=lambda *args: seen.append(args), function="function", packed_metadata="metadata")
+    knobs = SimpleNamespace(runtime=SimpleNamespace(launch_enter_hook=None, launch_exit_hook=None))
+    scope = {"kernel": kernel, "grid_0": 3, "grid_1": 2, "grid_2": 1, "stream": 77, "knobs": knobs}
+    eval(ast.unparse(launch), scope | {"launch_metadata": None, "bound_args": {"x": "pointer", "N": 16}})
+    compat.launch_compiled(kernel, (3, 2), 77, "pointer", 16)
+    assert seen[0] == seen[1]
+
+
+@pytest.mark.gpu
+def test_launch_compiled_runs_the_whole_grid(tmp_path, monkeypatch):
+    source = """
+        import triton
+        import triton.language as tl
+
+        @triton.jit
+        def fill(out, value, COLUMNS: tl.constexpr):
+            index = tl.program_id(0) * COLUMNS + tl.program_id(1)
+            tl.store(out + index, value + index)
+    """
+    (tmp_path / "compat_kernel.py").write_text(textwrap.dedent(source))
+    monkeypatch.syspath_prepend(tmp_path)
+    out = torch.zeros(6, dtype=torch.int32, device="cuda")
+    kernel = import_module("compat_kernel").fill[(1, 1)](out, 3, COLUMNS=2)
+    compat.launch_compiled(kernel, (3, 2), compat.current_raw_stream(out.device.index), out, 10, 2)
+    assert out.tolist() == list(range(10, 16))
+
+
+def test_shared_reinterpret_takes_a_dtype_a_shape_and_a_layout():
+    pytest.importorskip("triton")
+    assert list(inspect.signature(compat.shared_reinterpret()).parameters)[:4] == ["self", "dtype", "shape", "layout"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/cpuinfo")
+def test_cpu_has_bfloat16_agrees_with_the_operating_system():
+    assert compat.cpu_has_bfloat16() is ("avx512_bf16" in Path("/proc/cpuinfo").read_text())
+
+
+@needs_cuda_build
+def test_empty_pinned_cache_exists():
+    assert callable(torch._C._host_emptyCache)
+
+
+@pytest.mark.gpu
+def test_empty_pinned_cache_frees_a_cached_block():
+    torch.cuda.init()
+    torch.empty(2**24, pin_memory=True)
+    before = torch.cuda.host_memory_stats()["num_host_free"]
+    compat.empty_pinned_cache()
+    assert torch.cuda.host_memory_stats()["num_host_free"] > before
+
+
+def test_set_expandable_segments_names_a_setting_that_torch_parses():
+    compat.set_expandable_segments(False)
+    with pytest.raises((RuntimeError, ValueError), match="True"):
+        compat.set_expandable_segments("neither")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("on", [True, False])
+def test_set_expandable_segments_applies_to_the_next_segment(on):
+    torch.cuda.empty_cache()
+    compat.set_expandable_segments(on)
+    try:
+        address = (tensor := torch.empty(2**30, dtype=torch.uint8, device="cuda")).data_ptr()
+        segments = torch.cuda.memory_snapshot()
+        assert [s["is_expandable"] for s in segments if 0 <= address - s["address"] < s["total_size"]] == [on]
+        del tensor
+    finally:
+        compat.set_expandable_segments(False)
+        torch.cuda.empty_cache()
+
+
+def test_recompile_limit_bounds_the_compilations():
+    graphs = []
+    double = torch.compile(lambda x: 2 * x, backend=lambda graph, _: graphs.append(graph) or graph, dynamic=False)
+    with compat.recompile_limit(2):
+        for length in range(2, 6):
+            double(torch.ones(length))
+    assert len(graphs) == 2
+
+
+def test_uncompiled_unwraps_only_a_compiled_module():
+    module = nn.Linear(2, 2)
+    assert compat.uncompiled(torch.compile(module, backend="eager")) is compat.uncompiled(module) is module
+
+
+def test_without_parameters_leaves_the_original_whole():
+    shell = compat.without_parameters(module := nn.Linear(2, 3))
+    assert not shell.state_dict() and shell.out_features == 3 and len(module.state_dict()) == 2
+
+
+def test_move_aware_module_is_told_after_its_parent_moves():
+    module, seen = compat.MoveAwareModule(), []
+    module.weight, module.after_move = nn.Parameter(torch.ones(1)), lambda: seen.append(module.weight.dtype)
+    nn.Sequential(module).half().to(torch.float64)
+    assert seen == [torch.float16, torch.float64]
+
+
+@torch.no_grad()
+def test_disable_fused_encoder_makes_it_call_its_layers():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+    x, padding = torch.randn(2, 3, 8), torch.tensor([[False, False, True], [False, False, False]])
+    expected = encoder(x, src_key_padding_mask=padding)
+    encoder.layers[0].linear1 = nn.Sequential(encoder.layers[0].linear1)  # like a compressed layer, it has no weight
+    compat.disable_fused_encoder(encoder)
+    torch.testing.assert_close(encoder(x, src_key_padding_mask=padding)[~padding], expected[~padding])
+
+
+def test_offloaded_weights_reads_from_disk(tmp_path):
+    model = nn.Sequential(nn.Linear(2, 3))
+    expected = model[0].weight.detach().clone()
+    weights = compat.offloaded_weights(disk_offload(model, tmp_path, torch.device("cpu")))
+    assert model[0].weight.is_meta and "0.weight" in weights.index and torch.equal(weights["0.weight"], expected)
+
+
+@pytest.mark.parametrize("name", ["eager", "sdpa"])
+def test_attention_implementation_is_the_one_asked_for(name):
+    model = transformers.AutoModelForCausalLM.from_config(tiny.CONFIGS["llama"](), attn_implementation=name)
+    assert compat.attention_implementation(model.config) == name
+
+
+def test_using_attention_switches_the_function_and_back():
+    model, calls, sdpa = tiny.model(), [], transformers.AttentionInterface()["sdpa"]
+    transformers.AttentionInterface.register("counted", lambda *a, **k: calls.append(1) or sdpa(*a, **k))
+    with compat.using_attention(model.config, "counted"):
+        tiny.logits(model)
+    tiny.logits(model)
+    assert len(calls) == model.config.num_hidden_layers
+
+
+def test_commit_hash_is_that_of_the_cached_snapshot(tmp_path, monkeypatch):
+    repository, commit = tmp_path / "models--owner--name", 40 * "a"
+    tiny.CONFIGS["llama"]().save_pretrained(snapshot := repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    config = transformers.AutoConfig.from_pretrained("owner/name", cache_dir=tmp_path, local_files_only=True)
+    assert compat.commit_hash(config) == commit
+    assert compat.commit_hash(transformers.AutoConfig.from_pretrained(snapshot)) is None
+    assert compat.commit_hash(tiny.CONFIGS["llama"]()) is None
+
+
+def test_can_compile_fullgraph_is_declared_by_each_architecture():
+    assert compat.can_compile_fullgraph(transformers.LlamaForCausalLM) is True
+    assert compat.can_compile_fullgraph(transformers.PreTrainedModel) is False
+
+
+def test_apply_gate_activates_the_first_half():
+    experts, (gate, up) = tiny.model("mixtral").model.layers[0].mlp.experts, torch.randn(2, 3, 184)
+    torch.testing.assert_close(compat.apply_gate(experts, torch.cat([gate, up], 1)), nn.functional.silu(gate) * up)
+
+
+def test_to_stored_layout_matches_a_saved_file(tmp_path):
+    (model := tiny.model("mixtral")).save_pretrained(tmp_path)
+    stored = load_file(tmp_path / "model.safetensors")
+    assert stored.keys() != model.state_dict().keys()
+    torch.testing.assert_close(dict(compat.to_stored_layout(model, model.state_dict())), stored)
+
+
+def test_save_remote_code_copies_only_a_registered_class(tmp_path, monkeypatch):
+    (tmp_path / "compat_remote.py").write_text("import transformers\nclass Own(transformers.LlamaForCausalLM): pass\n")
+    (out := tmp_path / "out").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    model = import_module("compat_remote").Own(tiny.CONFIGS["llama"]())
+    compat.save_remote_code(model, out, model.config)
+    assert not any(out.iterdir())
+    model.register_for_auto_class("AutoModelForCausalLM")
+    compat.save_remote_code(model, out, model.config)
+    assert (out / "compat_remote.py").exists()
+    assert model.config.auto_map == {"AutoModelForCausalLM": "compat_remote.Own"}
+
+
+def defined_names(tree):
+    """Yield the names of the functions, classes, variables and attributes of `self` that a syntax tree defines."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(getattr(node, "ctx", None), ast.Store) and isinstance(node, ast.Name | ast.Attribute):
+            yield ast.unparse(node).removeprefix("self.")
+
+
+def test_every_public_name_has_a_test():
+    statements = ast.parse(inspect.getsource(compat)).body
+    names = {name for statement in statements for name in list(defined_names(statement))[:1]}
+    tests = [name.replace("_", "") for name in globals() if name.startswith("test_")]
+    prefixes = {name: "test" + name.replace("_", "").lower() for name in names if not name.startswith("_")}
+    assert "current_raw_stream" in prefixes
+    assert not [name for name, prefix in prefixes.items() if not any(test.startswith(prefix) for test in tests)]
+
+
+LIBRARIES = {"torch", "triton", "accelerate", "transformers"}
+NAMED_TUPLE_API = {"_replace", "_asdict", "_fields", "_field_defaults", "_make"}
+# These have no underscore, and are in no library's documented interface.
+INTERNAL = {"core_model_loading", "dynamic_module_utils", "activation_relu_or_gelu", "packed_metadata"}
+
+
+def private_uses(tree, own):
+    """Yield the line and name of each private attribute or import that is not among the package's `own` names."""
+    for node in ast.walk(tree):
+        names = set()
+        if isinstance(node, ast.Attribute):
+            root = ast.unparse(node).partition(".")[0]
+            names = {node.attr} - (set() if root in {*LIBRARIES, "super()"} else own)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "setattr", "hasattr", "delattr"):
+            names = {node.args[1].value} - own if isinstance(node.args[1], ast.Constant) else set()
+        elif isinstance(node, ast.Import | ast.ImportFrom):
+            paths = (f"{getattr(node, 'module', '')}.{alias.name}".strip(".").split(".") for alias in node.names)
+            names = {part for path in paths if path[0] in LIBRARIES for part in path}
+        for name in names - NAMED_TUPLE_API:
+            if name in INTERNAL or (name.startswith("_") and not name.endswith("__")):
+                yield node.lineno, name
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "torch._C.f()",
+        "model._hf_hook = None",
+        "getattr(model, '_orig_mod', model)",
+        "super()._own(f)",
+        "import torch._dynamo",
+        "from transformers.core_model_loading import f",
+    ],
+)
+def test_the_scan_finds_each_kind_of_private_use(line):
+    assert list(private_uses(ast.parse(line), {"_own"}))
+
+
+def test_no_other_module_makes_a_private_call():
+    package = Path(compat.__file__).parent
+    trees = {path: ast.parse(path.read_text()) for path in package.rglob("*.py") if path != package / "compat.py"}
+    own = {name for tree in trees.values() for name in defined_names(tree)} - INTERNAL - set(dir(nn.Module()))
+    found = [
+        f"{path.relative_to(package)}:{line} {name}"
+        for path, tree in trees.items()
+        for line, name in private_uses(tree, own)
+    ]
+    assert not found, "\n".join(found)
