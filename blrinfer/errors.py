@@ -1,4 +1,4 @@
-"""The errors that a user can mend. The command line prints them without a traceback."""
+"""The errors that a user can fix. The command line prints them without a traceback."""
 
 import textwrap
 from collections.abc import Iterator
@@ -24,17 +24,17 @@ class CheckpointError(BlrinferError):
 
 
 class CannotWrite(BlrinferError):
-    """A disk is full, or refuses. What was finished before is whole."""
+    """A write that failed, as on a full disk. Files that were finished before it are intact."""
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """On a GPU or on the host. For the host, torch has no class of error."""
+    """Return whether a GPU or the host ran out of memory. torch has no exception class for the host."""
     return type(error).__name__ in ("OutOfMemoryError", "MemoryError") or "DefaultCPUAllocator" in str(error)
 
 
 @contextmanager
 def explained(failure: str) -> Iterator[None]:
-    """For a library's work on a user's files, where a mistake in them can give an error of any class."""
+    """Re-raise any exception as a `BlrinferError` that starts with `failure`, for a library that reads user files."""
     try:
         yield
     except Exception as error:

@@ -7,11 +7,11 @@ from datetime import timedelta
 from typing import TypeVar
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TextColumn
+from rich.progress import MofNCompleteColumn, Progress
 
 Item = TypeVar("Item")
 
-_SECONDS_A_LINE = 20
+_SECONDS_BETWEEN_LINES = 20
 
 
 def say(line: str, show: bool = True) -> None:
@@ -25,15 +25,15 @@ def track(items: Sequence[Item], description: str, show: bool = True) -> Iterato
     if not show:
         yield from items
     elif console.is_terminal:
-        columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
-        time_left = (Progress.get_default_columns()[-1], TextColumn("left"))
-        with Progress(*columns, *time_left, console=console, speed_estimate_period=3600) as bar:
+        label, bar_column, _, time_left = Progress.get_default_columns()
+        columns = (label, bar_column, MofNCompleteColumn(), time_left, "left")
+        with Progress(*columns, console=console, speed_estimate_period=3600) as bar:
             yield from bar.track(items, description=description)
     else:
         start = last = time.monotonic()
         for done, item in enumerate(items, 1):
             yield item
             now = time.monotonic()
-            if now - last > _SECONDS_A_LINE or done in (1, len(items)):
+            if now - last > _SECONDS_BETWEEN_LINES or done in (1, len(items)):
                 left, last = timedelta(seconds=round((now - start) / done * (len(items) - done))), now
                 console.print(f"{description}: {done}/{len(items)}, {left} left")

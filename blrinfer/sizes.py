@@ -1,4 +1,4 @@
-"""Counts of bytes, and shares, as a person writes and reads them."""
+"""Parsing and formatting of byte counts and fractions."""
 
 import re
 
@@ -8,7 +8,7 @@ _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([kmgt]?)(i?)b\s*", re.IGNORECASE)
 
 
 def parse_size(size: str | int | None, name: str) -> int | None:
-    """`name` is the flag or argument to name in an error."""
+    """Return the number of bytes in a size such as "8GB". An error calls the option `name`."""
     if size is None or (type(size) is int and size > 0):
         return size
     if isinstance(size, str) and (found := _SIZE.fullmatch(size)):

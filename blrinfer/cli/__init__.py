@@ -39,8 +39,8 @@ def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     print(f"warning: {message}", file=sys.stderr)
 
 
-def _explain(error: Exception) -> str | None:
-    """The message for an error that the user can mend, or None for a fault of the program's own."""
+def _user_message(error: Exception) -> str | None:
+    """Return the message for an error that the user can fix, or None for a bug in blrinfer."""
     if isinstance(error, BlrinferError | OSError):
         return str(error)
     if type(error).__name__ == "OutOfMemoryError":
@@ -60,7 +60,7 @@ def main(arguments: list[str] | None = None) -> None:
         try:
             app(arguments, prog_name="blrinfer")
         except Exception as error:
-            if (message := _explain(error)) is None:
+            if (message := _user_message(error)) is None:
                 raise
             print(f"error: {message}", file=sys.stderr)
             sys.exit(1)

@@ -35,52 +35,49 @@ def evaluate(
     cap = parse_size(max_gpu_memory, "--max-gpu-memory")
     if tasks is None and (task_dir or limit):
         raise BlrinferError("--task-dir and --limit are for --tasks; for a text, use --max-windows")
-    if tasks is not None:
-        if any(flag is not None for flag in (text, images, max_windows)):
-            raise BlrinferError("--tasks bring their own data; drop --text, --images and --max-windows")
-        from blrinfer.eval.tasks import measure_tasks
-
-        names = [name.strip() for name in tasks.split(",")]
-        _print_tasks(measure_tasks(model, names, task_dir, limit, seq_len, baseline, device, cap), as_json)
-        return
+    if tasks is not None and any(flag is not None for flag in (text, images, max_windows)):
+        raise BlrinferError("--tasks bring their own data; drop --text, --images and --max-windows")
     from blrinfer.eval.images import measure_images
     from blrinfer.eval.perplexity import measure
+    from blrinfer.eval.tasks import measure_tasks
 
-    if images is None:
-        result, unit = measure(model, text, seq_len, max_windows, baseline, device, cap), "tokens"
+    result: dict[str, Any] | None
+    if tasks is not None:
+        names = [name.strip() for name in tasks.split(",")]
+        result = measure_tasks(model, names, task_dir, limit, seq_len, baseline, device, cap)
+    elif images is not None:
+        result = measure_images(model, images, baseline, device, cap)
     else:
-        result, unit = measure_images(model, images, baseline, device, cap), "images"
-    if result is None:
+        result = measure(model, text, seq_len, max_windows, baseline, device, cap)
+    if result is None:  # in a distributed run, only the first process reports
         return
     if as_json:
         print(json.dumps(result))
+    elif tasks is not None:
+        _print_tasks(result)
     else:
+        unit = "tokens" if images is None else "images"
         table([*quality_rows(result), (unit.capitalize(), result[unit]), ("Protocol", result["protocol"])])
 
 
-def _print_tasks(result: dict[str, Any], as_json: bool) -> None:
-    if as_json:
-        print(json.dumps(result))
-        return
-    sides = list(filter(None, (result["tasks"], result["baseline_tasks"])))
-    rows = [
-        (task, name, *(f"{side[task][name]:.4f}" for side in sides)) for task in sides[0] for name in sides[0][task]
-    ]
-    table([("Task", "Figure", "Model", "Baseline")[: 2 + len(sides)], *rows])
+def _print_tasks(result: dict[str, Any]) -> None:
+    models = list(filter(None, (result["tasks"], result["baseline_tasks"])))
+    rows = [(task, key, *(f"{m[task][key]:.4f}" for m in models)) for task in models[0] for key in models[0][task]]
+    table([("Task", "Figure", "Model", "Baseline")[: 2 + len(models)], *rows])
 
 
-def _counts(text: str) -> list[int]:
+def _parse_token_counts(text: str) -> list[int]:
     if not all(part.strip().isdecimal() and int(part) > 0 for part in text.split(",")):
         raise BlrinferError(f"--tokens takes positive counts such as 512,2048, and {text!r} was given")
     return [int(part) for part in text.split(",")]
 
 
-def _speed_row(name: str, figures: dict[str, Any]) -> tuple[str, ...]:
-    ours, theirs = figures["model"], figures["baseline"]
+def _speed_row(name: str, metrics: dict[str, Any]) -> tuple[str, ...]:
+    ours, theirs = metrics["model"], metrics["baseline"]
     peaks = (size(side["peak_bytes"]) if side.get("peak_bytes") else "-" for side in (ours, theirs))
     rates = (f"{side['tokens_per_second']:,.1f}" for side in (ours, theirs))
     kernels = ", ".join(f"{kernel} {count}" for kernel, count in ours["kernels"].items())
-    return (name, *rates, f"{figures['speed_up']:.2f}x", *peaks, kernels or "dense")
+    return (name, *rates, f"{metrics['speed_up']:.2f}x", *peaks, kernels or "dense")
 
 
 def bench(
@@ -95,7 +92,7 @@ def bench(
     _: Trust = False,
 ) -> None:
     """Time prefill and decode, and measure peak memory, beside the dense model."""
-    counts = None if tokens is None else _counts(tokens)
+    counts = None if tokens is None else _parse_token_counts(tokens)
     from blrinfer.eval.speed import bench
 
     result = bench(model, baseline, counts, compiled, device)

@@ -1,10 +1,10 @@
-"""Figures as a person reads them."""
+"""Formatting of tables and quality metrics for the terminal."""
 
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-_FIGURES = (
+_METRICS = (
     ("perplexity", "Perplexity", ".3f", ""),
     ("baseline_perplexity", "Baseline's perplexity", ".3f", ""),
     ("ratio", "Ratio", ".4f", ""),
@@ -18,11 +18,11 @@ _FIGURES = (
 
 
 def grouped(names: Sequence[str]) -> str:
-    """Names that differ only in their numbers, as one pattern with its count."""
+    """Join names into one line, where those that differ only in their numbers become a pattern with a count."""
     patterns: dict[str, list[str]] = {}
     for name in names:
         patterns.setdefault(re.sub(r"\b\d+\b", "*", name), []).append(name)
-    return ", ".join(f"{key} ({len(own)})" if own[1:] else own[0] for key, own in patterns.items()) or "nothing"
+    return ", ".join(f"{key} ({len(same)})" if same[1:] else same[0] for key, same in patterns.items()) or "nothing"
 
 
 def table(rows: Sequence[Sequence[object]]) -> None:
@@ -33,9 +33,9 @@ def table(rows: Sequence[Sequence[object]]) -> None:
 
 
 def quality_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
-    """The figures that a result has, each with its standard error where it has one."""
+    """Return a label and a formatted value for each metric in the result, with its standard error if known."""
     rows = []
-    for key, name, style, unit in _FIGURES:
+    for key, name, style, unit in _METRICS:
         if key in quality:
             error = quality.get(f"{key}_standard_error")
             rows.append((name, f"{quality[key]:{style}}{'' if error is None else f' +/- {error:{style}}'}{unit}"))

@@ -1,4 +1,4 @@
-"""The commands that open a checkpoint and show what it says or holds."""
+"""The commands that generate text from a checkpoint and list its layers."""
 
 import json
 import math
@@ -32,9 +32,9 @@ def generate(
     from blrinfer.models.checkpoint.load import load_to_run, load_tokenizer
     from blrinfer.models.devices import pick_device
 
-    where, tokenizer = pick_device(device), load_tokenizer(model)
+    target, tokenizer = pick_device(device), load_tokenizer(model)
     tokens = generation.prompt_tokens(tokenizer, prompt, chat)
-    loaded = load_to_run(model, where)
+    loaded = load_to_run(model, target)
     if seed is not None:
         torch.manual_seed(seed)
     generation.stream(
@@ -64,20 +64,20 @@ def inspect(
     from blrinfer.eval.plot import draw_ranks
     from blrinfer.models.checkpoint.summary import inspect
 
-    found = inspect(folder, verify)
+    summary = inspect(folder, verify)
     if plot:
-        draw_ranks(found, plot)
+        draw_ranks(summary, plot)
     if as_json:
-        print(json.dumps(found))
+        print(json.dumps(summary))
         return
-    table([("Layer", "Out x in", "Keep", "Storage", "Grid", "Tiles", "Ranks"), *map(_layer_row, found["layers"])])
+    table([("Layer", "Out x in", "Keep", "Storage", "Grid", "Tiles", "Ranks"), *map(_layer_row, summary["layers"])])
     print()
     table(
         [
-            ("Source", found["report"].get("source") or "not recorded"),
-            ("Keep", f"{found['keep']:.4f} ({found['values']:,} of {found['dense_values']:,} values)"),
-            ("Size", f"{size(found['bytes'])} in {found['dtype']}"),
-            ("Format version", found["format_version"]),
-            *([("Checksums", f"all {found['verified_tensors']} agree")] if verify else []),
+            ("Source", summary["report"].get("source") or "not recorded"),
+            ("Keep", f"{summary['keep']:.4f} ({summary['values']:,} of {summary['dense_values']:,} values)"),
+            ("Size", f"{size(summary['bytes'])} in {summary['dtype']}"),
+            ("Format version", summary["format_version"]),
+            *([("Checksums", f"all {summary['verified_tensors']} agree")] if verify else []),
         ]
     )

@@ -18,7 +18,7 @@ import pyarrow.parquet
 from blrinfer.errors import BlrinferError
 from blrinfer.models.generation import chat_text
 
-_BETWEEN = "\n\n"  # rows, and files
+_SEPARATOR = "\n\n"  # between rows, and between files
 _CHUNK = 2**20
 TABLES = (".parquet", ".arrow", ".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 PLAIN = (".txt", ".text", ".md", ".raw")
@@ -31,8 +31,8 @@ def format_of(name: str) -> str:
     return Path(name.lower().removesuffix(".gz")).suffix
 
 
-def _opened(path: Path) -> IO[str]:
-    """With every line ending as one newline, and no byte-order mark."""
+def _open_text(path: Path) -> IO[str]:
+    """Open UTF-8 or UTF-16 text, gzipped or not, with newlines normalized and any byte-order mark removed."""
     with path.open("rb") as file:
         zipped = file.read(2) == b"\x1f\x8b"
     raw: Any = gzip.open(path) if zipped else path.open("rb")  # noqa: SIM115
@@ -53,7 +53,7 @@ def _json_lines(file: IO[str]) -> Iterator[Any]:
 
 
 def _json_values(file: IO[str]) -> Iterator[Any]:
-    """The members of a list, or values one after another, without reading past the one that is asked for."""
+    """Yield the rows of a JSON list, or of concatenated JSON values, reading only as far as needed."""
     text, decode, gap = file.read(_CHUNK).lstrip(), json.JSONDecoder().raw_decode, re.compile(r"[\s,\]]*")
     at = int(unclosed := text.startswith("["))
     while True:
@@ -70,11 +70,11 @@ def _json_values(file: IO[str]) -> Iterator[Any]:
                 raise BlrinferError(f"it is not JSON: {error.msg}, at {text[error.pos :][:30]!r}") from None
             text, at = text[at:] + more, 0
             continue
-        yield from _unwrapped(value)
+        yield from _rows_in(value)
 
 
-def _unwrapped(value: Any) -> list[Any]:
-    """The rows of `{"data": [...]}` or of `{"text": [...]}`. Any other value is a row."""
+def _rows_in(value: Any) -> list[Any]:
+    """Return the rows of `{"data": [...]}` or of `{"text": [...]}`. Any other value is a single row."""
     if not isinstance(value, dict) or any(map(_is_chat, value.values())):
         return [value]
     lists = {name: rows for name, rows in value.items() if isinstance(rows, list)}
@@ -92,38 +92,42 @@ def _csv_rows(file: IO[str]) -> Iterator[dict[str, str]]:
     separator = max(",;\t|", key=header.count)
     csv.field_size_limit(2**30)
     # Unless it is strict, a stray quote makes one field of all the rows up to the next.
-    reader, whole = csv.reader(chain([header], file), delimiter=separator, strict=True), 0
+    reader, parsed = csv.reader(chain([header], file), delimiter=separator, strict=True), 0
     try:
-        names, whole = next(reader, []), reader.line_num
+        names, parsed = next(reader, []), reader.line_num
         for row in reader:
             if len(row) > len(names) > 1:
                 raise BlrinferError(f"line {reader.line_num} has {len(row)} fields, and the header {len(names)}")
             if "".join(row).strip():
                 yield dict(zip(names, row if len(names) > 1 else [separator.join(row)], strict=False))
-            whole = reader.line_num
+            parsed = reader.line_num
     except csv.Error as error:
-        raise BlrinferError(f"line {whole + 1} has a quote that does not enclose its field ({error})") from None
+        raise BlrinferError(f"line {parsed + 1} has a quote that does not enclose its field ({error})") from None
 
 
-def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
-    with pyarrow.parquet.ParquetFile(path) as file:
-        for batch in file.iter_batches(256):
-            yield from batch.to_pylist()
+def _rows(path: Path, suffix: str) -> Iterator[Any]:
+    """Yield the rows of a file in one of the formats in `TABLES`."""
+    if suffix == ".parquet":
+        with pyarrow.parquet.ParquetFile(path) as file:
+            for batch in file.iter_batches(256):
+                yield from batch.to_pylist()
+    elif suffix == ".arrow":  # the stream format, which `datasets` saves
+        with pyarrow.memory_map(str(path)) as file:
+            for batch in pyarrow.ipc.open_stream(file):
+                yield from batch.to_pylist()
+    else:
+        with _open_text(path) as file:
+            yield from {".json": _json_values, ".csv": _csv_rows, ".tsv": _csv_rows}.get(suffix, _json_lines)(file)
 
 
-def _arrow_rows(path: Path) -> Iterator[dict[str, Any]]:
-    """In Arrow's stream format, which `datasets` saves."""
-    with pyarrow.memory_map(str(path)) as file:
-        for batch in pyarrow.ipc.open_stream(file):
-            yield from batch.to_pylist()
-
-
-def _is_nested(value: Any) -> bool:
+def _is_list_of_dicts(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(member, dict) for member in value)
 
 
 def _is_chat(value: Any) -> bool:
-    return _is_nested(value) and all("role" in message or {"from", "value"} <= message.keys() for message in value)
+    return _is_list_of_dicts(value) and all(
+        "role" in message or {"from", "value"} <= message.keys() for message in value
+    )
 
 
 def _message(turn: dict[str, Any]) -> dict[str, Any]:
@@ -132,28 +136,28 @@ def _message(turn: dict[str, Any]) -> dict[str, Any]:
     return {"role": _SHAREGPT_ROLES.get(str(turn["from"]), turn["from"]), "content": turn["value"]}
 
 
-def _is_text(value: Any) -> bool:
-    """Or may hold text. Otherwise an id beside it would pass for the only text."""
-    return _is_nested(value) or (isinstance(value, str) and not re.fullmatch(r"[-+.\d]+", value))
+def _may_hold_text(value: Any) -> bool:
+    """Return whether a value is non-numeric text or nested. Counting the nested keeps an id from being chosen."""
+    return _is_list_of_dicts(value) or (isinstance(value, str) and not re.fullmatch(r"[-+.\d]+", value))
 
 
-def _column(row: Mapping[str, Any], asked: str | None) -> str:
+def _text_column(row: Mapping[str, Any], requested: str | None) -> str:
     names = {name.strip().lower(): name for name in row}
-    if found := next((names[n] for n in ([asked.lower()] if asked else _USUAL_COLUMNS) if n in names), None):
+    if found := next((names[n] for n in ([requested.lower()] if requested else _USUAL_COLUMNS) if n in names), None):
         return found
-    candidates = [name for name, value in row.items() if _is_text(value)]
-    if len(candidates) == 1 and not asked:
+    candidates = [name for name, value in row.items() if _may_hold_text(value)]
+    if len(candidates) == 1 and not requested:
         return candidates[0]
-    problem = f"it has no column {asked!r}" if asked else "its text column is not clear"
+    problem = f"it has no column {requested!r}" if requested else "its text column is not clear"
     example = (candidates or ["NAME"])[0]
     raise BlrinferError(f"{problem}; add #{example} to its name, or another of: {', '.join(candidates or row)}")
 
 
-def _texts(rows: Iterable[Any], asked: str | None, tokenizer: Any) -> Iterator[str]:
+def _texts(rows: Iterable[Any], requested: str | None, tokenizer: Any) -> Iterator[str]:
     column = None
     for number, row in enumerate(rows, 1):
         if isinstance(row, dict):
-            column = column if column in row else _column(row, asked or column and column.strip())  # noqa: RUF021
+            column = column if column in row else _text_column(row, requested or column and column.strip())  # noqa: RUF021
             row = row[column]
         if _is_chat(row):
             if not getattr(tokenizer, "chat_template", None):
@@ -167,30 +171,21 @@ def _texts(rows: Iterable[Any], asked: str | None, tokenizer: Any) -> Iterator[s
 
 def joined(parts: Iterable[Iterable[str]]) -> Iterator[str]:
     for number, part in enumerate(parts):
-        yield _BETWEEN if number else ""
+        yield _SEPARATOR if number else ""
         yield from part
 
 
 def read_file(path: Path, name: str, column: str | None, tokenizer: Any) -> Iterator[str]:
-    readers = {
-        ".jsonl": _json_lines,
-        ".ndjson": _json_lines,
-        ".json": _json_values,
-        ".csv": _csv_rows,
-        ".tsv": _csv_rows,
-    }
+    """Yield a file's text in pieces. `name` gives its format, and is what an error calls it."""
     try:
         if not path.is_file():
             raise BlrinferError("it is a pipe or a device, and a text is read more than once; save it to a file")
-        if (kind := format_of(name)) in _ARCHIVES:
+        if (suffix := format_of(name)) in _ARCHIVES:
             raise BlrinferError("of archives, only a gzipped file is read; unpack it")
-        if binary := {".parquet": _parquet_rows, ".arrow": _arrow_rows}.get(kind):
-            yield from joined([text] for text in _texts(binary(path), column, tokenizer))
+        if suffix in TABLES:
+            yield from joined([text] for text in _texts(_rows(path, suffix), column, tokenizer))
             return
-        with _opened(path) as file:
-            if kind in readers:
-                yield from joined([text] for text in _texts(readers[kind](file), column, tokenizer))
-                return
+        with _open_text(path) as file:
             while chunk := file.read(_CHUNK):
                 if "\0" in chunk:
                     raise BlrinferError("it is a binary file")

@@ -8,19 +8,19 @@ from blrinfer.errors import BlrinferError
 from blrinfer.models.examples import Example
 
 _SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".ppm", ".tif", ".tiff", ".webp")
-_BATCH = 8
+_BATCH_SIZE = 8
 
 
 def list_images(folder: str, flag: str) -> list[Path]:
     if not Path(folder).is_dir():
-        raise BlrinferError(f"an image model needs a folder of images as {flag}, and {folder!r} is none")
+        raise BlrinferError(f"an image model needs a folder of images as {flag}, and {folder!r} is not a folder")
     paths = (path for path in Path(folder).rglob("[!.]*") if path.suffix.lower() in _SUFFIXES and path.is_file())
     if not (found := sorted(paths)):
         raise BlrinferError(f"{folder} has no files that end in {', '.join(_SUFFIXES)}")
     return found
 
 
-def _opened(path: Path) -> Any:
+def _read_image(path: Path) -> Any:
     from PIL import Image, ImageOps
 
     try:
@@ -31,13 +31,16 @@ def _opened(path: Path) -> Any:
 
 
 class ImageBatches(Sequence[Example]):
-    """Read as they are asked for."""
+    """Batches of preprocessed images, each read from disk when it is indexed."""
 
     def __init__(self, paths: Sequence[Path], processor: Any) -> None:
-        self._batches, self._processor = [paths[n : n + _BATCH] for n in range(0, len(paths), _BATCH)], processor
+        self._batches, self._processor = (
+            [paths[n : n + _BATCH_SIZE] for n in range(0, len(paths), _BATCH_SIZE)],
+            processor,
+        )
 
     def __len__(self) -> int:
         return len(self._batches)
 
     def __getitem__(self, index: Any) -> Any:
-        return dict(self._processor([_opened(path) for path in self._batches[index]], return_tensors="pt"))
+        return dict(self._processor([_read_image(path) for path in self._batches[index]], return_tensors="pt"))

@@ -11,26 +11,26 @@ from blrinfer.data.files import PLAIN, TABLES, format_of, joined, read_file
 from blrinfer.errors import BlrinferError
 
 
-def _of_split(names: Iterable[str], split: str) -> list[str]:
+def _in_split(names: Iterable[str], split: str) -> list[str]:
     return [name for name in names if re.search(rf"(^|[/._-]){split}([/._-]|$)", name.lower())]
 
 
-def _folder(folder: Path, split: str) -> list[tuple[Path, str]]:
-    """Its files of known formats; if some are named for the split, those alone."""
+def _folder_files(folder: Path, split: str) -> list[tuple[Path, str]]:
+    """Return the path and name of each text file in a folder, or only of those named for the split if any are."""
     found = (file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file())
     names = sorted(name for name in found if format_of(name) in TABLES + PLAIN and "/." not in f"/{name}")
     if (folder / "config.json").exists() or not names:
         raise BlrinferError(f"{folder} is a folder {'of a model' if names else 'with no text files in it'}")
     # What `datasets` saves beside its rows is their description and its caches.
     names = [name for name in names if re.search(r"(^|/)data-\d+-of-\d+\.arrow$", name)] or names
-    return [(folder / name, str(folder / name)) for name in _of_split(names, split) or names]
+    return [(folder / name, str(folder / name)) for name in _in_split(names, split) or names]
 
 
-def _data_set(name: str, split: str, flag: str) -> Iterator[tuple[Path, str]]:
-    """A file is downloaded only when the ones before it have been read."""
+def _hub_files(name: str, split: str, flag: str) -> Iterator[tuple[Path, str]]:
+    """Yield the local path and name of each file of a data set's split, downloading it only when it is needed."""
     repository, _, subset = name.partition(":")
     try:
-        files = _of_split(sorted(huggingface_hub.list_repo_files(repository, repo_type="dataset")), split)
+        files = _in_split(sorted(huggingface_hub.list_repo_files(repository, repo_type="dataset")), split)
         files = [file for file in files if not subset or subset in file.split("/")[:-1]]
         kind = next((kind for kind in TABLES + PLAIN[:1] if kind in map(format_of, files)), None)
         if not (files := [file for file in files if format_of(file) == kind]):
@@ -55,12 +55,12 @@ def without_column(source: str) -> tuple[str, str | None]:
 
 
 def local_text(source: str) -> str | None:
-    """The file or folder that a source would be."""
+    """Return the path that a text source names, or None for "self" and "none", which read no file."""
     return None if source in ("self", "none", "") else without_column(source)[0]
 
 
 def pieces(source: str, split: str, flag: str, tokenizer: Any = None) -> Iterator[str]:
-    """Strings that make up the text. Rows and files are joined by two newlines.
+    """Return an iterator over consecutive pieces of a text. Rows and files are joined by two newlines.
 
     A data set is `owner/name` or `owner/name:subset`, and `#column` may follow any source. `flag` is the option to
     name in an error.
@@ -70,9 +70,9 @@ def pieces(source: str, split: str, flag: str, tokenizer: Any = None) -> Iterato
         raise BlrinferError(f"{flag} is empty; it takes a file or a data set (owner/name)")
     files: Iterable[tuple[Path, str]] = [(path := Path(source), source)]
     if path.is_dir():
-        files = _folder(path, split)
+        files = _folder_files(path, split)
     elif not path.exists():
         if not re.fullmatch(r"\w[\w.-]*/[\w.-]+(:[\w.-]+)?", source) or format_of(source) in TABLES + PLAIN:
             raise BlrinferError(f"the file {source} does not exist; {flag} takes a file or a data set (owner/name)")
-        files = _data_set(source, split, flag)
+        files = _hub_files(source, split, flag)
     return joined(read_file(path, name, column, tokenizer) for path, name in files)

@@ -1,4 +1,4 @@
-"""A folder of images, and an image classifier's accuracy and agreement on it."""
+"""An image classifier's accuracy on a folder of images, and its agreement with a baseline."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from blrinfer.progress import track
 
 
 def _labels(paths: Sequence[Path], config: Any) -> Tensor | None:
-    """From the name of each image's folder: a class's number, its label, or a synonym that only its label has."""
+    """Return each image's class, from a folder name that is a class index, a label or an unambiguous synonym."""
     classes: dict[str, set[int]] = {}
     for number, label in config.id2label.items():
         for synonym in label.split(","):
@@ -33,9 +33,9 @@ def _labels(paths: Sequence[Path], config: Any) -> Tensor | None:
     return torch.tensor(found)
 
 
-def _share(name: str, hits: Tensor) -> dict[str, float]:
-    share = hits.double().mean().item()
-    return {name: share, f"{name}_standard_error": math.sqrt(share * (1 - share) / len(hits))}
+def _proportion(name: str, hits: Tensor) -> dict[str, float]:
+    mean = hits.double().mean().item()
+    return {name: mean, f"{name}_standard_error": math.sqrt(mean * (1 - mean) / len(hits))}
 
 
 @torch.no_grad()
@@ -49,11 +49,11 @@ def classify(
         raise BlrinferError("the logits are not finite")
     result: dict[str, float] = {"images": len(ours)}
     if labels is not None:
-        result |= _share("accuracy", ours.argmax(-1) == labels)
+        result |= _proportion("accuracy", ours.argmax(-1) == labels)
     for theirs in others:
         if labels is not None:
-            result |= _share("baseline_accuracy", theirs.argmax(-1) == labels)
-        result |= _share("agreement", ours.argmax(-1) == theirs.argmax(-1))
+            result |= _proportion("baseline_accuracy", theirs.argmax(-1) == labels)
+        result |= _proportion("agreement", ours.argmax(-1) == theirs.argmax(-1))
         result["kl_divergence"] = (theirs.exp() * (theirs - ours)).sum(-1).mean().item()
     return result
 
@@ -61,18 +61,13 @@ def classify(
 def measure_images(
     name: str, folder: str, baseline_name: str | None, device: str | None, cap: int | None = None
 ) -> dict[str, Any]:
-    memory = memory_budget(pick_device(device), cap)
+    memory, paths = memory_budget(pick_device(device), cap), list_images(folder, "--images")
     with enforcing(memory):
-        return _measured(name, folder, baseline_name, memory.device)
-
-
-def _measured(name: str, folder: str, baseline_name: str | None, where: torch.device) -> dict[str, Any]:
-    paths = list_images(folder, "--images")
-    model, baseline = (load_to_run(source, where, "image") if source else None for source in (name, baseline_name))
-    assert model is not None
-    if baseline is not None and baseline.config.id2label != model.config.id2label:
-        raise BlrinferError(f"{baseline_name} has other classes than {name}, so they cannot be compared")
-    if (labels := _labels(paths, model.config)) is None and baseline is None:
-        raise BlrinferError(f"the folders in {folder} do not name the model's classes; pass --baseline for agreement")
-    result = classify(model, baseline, ImageBatches(paths, load_image_processor(name)), labels, True)
+        model = load_to_run(name, memory.device, "image")
+        baseline = load_to_run(baseline_name, memory.device, "image") if baseline_name else None
+        if baseline is not None and baseline.config.id2label != model.config.id2label:
+            raise BlrinferError(f"{baseline_name} has other classes than {name}, so they cannot be compared")
+        if (labels := _labels(paths, model.config)) is None and baseline is None:
+            raise BlrinferError(f"no folder in {folder} names a class of the model; pass --baseline for agreement")
+        result = classify(model, baseline, ImageBatches(paths, load_image_processor(name)), labels, True)
     return {**result, "model": name, "baseline": baseline_name, "protocol": f"all images under {Path(folder).name}"}

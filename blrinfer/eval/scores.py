@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,12 +14,12 @@ from blrinfer.models.layers import check_tokens
 from blrinfer.progress import track
 
 _LOGITS_AT_ONCE = 2**26
-ROWS_AT_ONCE = 256  # of logits that a GPU has in float32
+ROWS_AT_ONCE = 256  # rows of logits that a GPU holds in float32 at one time
 
 
 @torch.no_grad()
 def output_error(model: nn.Module, baseline: nn.Module, examples: Iterable[Example]) -> float:
-    """The norm of the difference of all floating-point outputs, over that of the baseline's."""
+    """Return the relative L2 error of all the model's floating-point outputs against the baseline's."""
     sums = torch.zeros(2, dtype=torch.float64)
     for example in examples:
         for ours, theirs in zip(outputs_of(model, example), outputs_of(baseline, example), strict=True):
@@ -31,44 +30,46 @@ def output_error(model: nn.Module, baseline: nn.Module, examples: Iterable[Examp
 
 
 def _standard_error(values: Tensor) -> float:
-    """Of the mean of values: [windows, tokens]. Tokens in a window are correlated, so windows are the samples."""
+    """Return the standard error of the mean of [windows, tokens], by window, as its tokens are correlated."""
     samples = values.mean(1) if len(values) > 1 else values[0]
     return (samples.std() / math.sqrt(len(samples))).item() if len(samples) > 1 else 0.0
 
 
-def _exp(loss: float) -> float:
+def _perplexity(loss: float) -> float:
     if loss > 700:
         raise BlrinferError(f"the mean loss is {loss:.0f}, so the perplexity overflows: the model is broken")
     return math.exp(loss)
 
 
-def _figures(labels: Tensor, logits: Tensor, baseline: Tensor | None = None) -> dict[str, Tensor]:
-    """labels: [tokens, 1]; logits and baseline: [tokens, vocabulary]."""
+def _token_metrics(labels: Tensor, logits: Tensor, baseline: Tensor | None = None) -> dict[str, Tensor]:
+    """Return each token's loss, KL divergence and agreement. labels: [tokens, 1]; the rest: [tokens, vocabulary]."""
     ours = logits.float().log_softmax(-1)
-    figures = {"loss": -ours.gather(1, labels)[:, 0]}
+    metrics = {"loss": -ours.gather(1, labels)[:, 0]}
     if baseline is not None:
         theirs = baseline.to(ours.device).float().log_softmax(-1)
-        figures["baseline_loss"] = -theirs.gather(1, labels)[:, 0]
-        figures["kl"] = torch.where(theirs.isneginf(), 0, theirs.exp() * (theirs - ours)).sum(-1)
-        figures["agreement"] = (ours.argmax(-1) == theirs.argmax(-1)).float()
-    return figures
+        metrics["baseline_loss"] = -theirs.gather(1, labels)[:, 0]
+        metrics["kl"] = torch.where(theirs.isneginf(), 0, theirs.exp() * (theirs - ours)).sum(-1)
+        metrics["agreement"] = (ours.argmax(-1) == theirs.argmax(-1)).float()
+    return metrics
 
 
-@dataclass
 class Scores:
-    """Per-token figures, gathered a batch of windows at a time."""
+    """Per-token metrics, gathered a batch of windows at a time."""
 
-    rows: dict[str, list[Tensor]] = field(default_factory=dict)
+    def __init__(self) -> None:
+        self.rows: dict[str, list[Tensor]] = {}
 
     def add(self, tokens: Tensor, logits: Tensor, baseline: Tensor | None = None) -> None:
-        """tokens: [windows, length]; logits and baseline: [windows, length, vocabulary]."""
+        """Score a batch. tokens: [windows, length]; logits and baseline: [windows, length, vocabulary]."""
         if baseline is not None and baseline.shape != logits.shape:
-            raise BlrinferError("the baseline has another vocabulary than the model, so they cannot be compared")
+            raise BlrinferError(
+                f"the baseline has another vocabulary: {baseline.shape[-1]} tokens, and the model {logits.shape[-1]}"
+            )
         # On a CPU, temporaries that stay in its cache are several times faster.
         rows = 16 if logits.device.type == "cpu" else ROWS_AT_ONCE
         for window, labels in enumerate(tokens[:, 1:, None].to(logits.device)):
             sides = [side[window, :-1].split(rows) for side in (logits, baseline) if side is not None]
-            parts = [_figures(*part) for part in zip(labels.split(rows), *sides, strict=True)]
+            parts = [_token_metrics(*part) for part in zip(labels.split(rows), *sides, strict=True)]
             for name in parts[0]:
                 done = self.rows.setdefault(name, [])
                 done.append(torch.cat([part[name] for part in parts]).cpu().double())
@@ -81,7 +82,7 @@ class Scores:
             for name in processes.all_gather(list(self.rows))[0]
         }
         loss = rows["loss"]
-        perplexity = _exp(loss.mean().item())
+        perplexity = _perplexity(loss.mean().item())
         result = {
             "perplexity": perplexity,
             "perplexity_standard_error": perplexity * _standard_error(loss),
@@ -89,7 +90,7 @@ class Scores:
             "windows": len(loss),
         }
         if "kl" in rows:
-            baseline = _exp(rows["baseline_loss"].mean().item())
+            baseline = _perplexity(rows["baseline_loss"].mean().item())
             result |= {
                 "baseline_perplexity": baseline,
                 "ratio": perplexity / baseline,
@@ -101,7 +102,7 @@ class Scores:
 
 
 def windows_at_once(model: Any, length: int) -> int:
-    """How many windows' logits take a few hundred megabytes."""
+    """Return the batch size at which the logits take a few hundred megabytes."""
     return max(1, _LOGITS_AT_ONCE // (length * model.config.get_text_config().vocab_size))
 
 

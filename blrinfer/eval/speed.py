@@ -32,13 +32,13 @@ def _forward(model: Any, compiled: bool) -> Callable[..., Any]:
 
 
 def prefill(model: Any, count: int, compiled: bool = False) -> Callable[[], Tensor]:
-    """A call that fills a new key-value cache from `count` tokens, and gives the last token's logits."""
+    """Return a function that fills a new KV cache from `count` tokens and returns the last token's logits."""
     tokens, forward = random_tokens(model, count), _forward(model, compiled)
     return lambda: forward(input_ids=tokens, use_cache=True, logits_to_keep=1).logits
 
 
 def decode(model: Any, rounds: int, graph: bool, compiled: bool = False) -> Callable[[], Tensor]:
-    """A call that takes DECODE_STEPS greedy steps at batch 1. It may be made `rounds` times."""
+    """Return a function that takes DECODE_STEPS greedy steps at batch 1. It may be called `rounds` times."""
     prompt, forward = random_tokens(model, DECODE_PROMPT), _forward(model, compiled)
     if graph:
         cache, forward = static_cache(model, DECODE_PROMPT + DECODE_STEPS * rounds), replaying(forward)
@@ -58,7 +58,7 @@ def decode(model: Any, rounds: int, graph: bool, compiled: bool = False) -> Call
 
 
 def peak_bytes(model: Any, call: Callable[[], object]) -> int | None:
-    """The model's tensors plus the most that the call allocates, on a GPU. Other models there do not count."""
+    """Return the model's bytes plus the call's peak allocation, or None off a GPU. Other models do not count."""
     if model.device.type != "cuda":
         return None
     torch.cuda.reset_peak_memory_stats(model.device)
@@ -67,36 +67,28 @@ def peak_bytes(model: Any, call: Callable[[], object]) -> int | None:
     return tensor_bytes(model) + torch.cuda.max_memory_allocated(model.device) - before
 
 
-def kernels_used(model: Any, tokens: int) -> dict[str, int]:
-    """How many stages of the compressed layers each back end runs, at this token count."""
-    return dict(Counter(name for layer in compressed_layers(model).values() for name in layer.kernels(tokens)))
-
-
 @torch.no_grad()
 def compare(models: Mapping[str, Any], counts: Sequence[int], compiled: bool, rounds: int) -> dict[str, Any]:
     """Time models that are on one device, in turn. Decoding uses a CUDA graph if all of them can."""
     device = next(iter(models.values())).device
 
-    def rates(calls: Mapping[str, Callable[[], Tensor]], tokens: int, at_once: int) -> dict[str, dict[str, Any]]:
-        return {
-            name: {
-                "seconds": seconds,
-                "tokens_per_second": tokens / seconds,
-                "kernels": kernels_used(models[name], at_once),
-            }
-            for name, seconds in time_in_turn(calls, device, rounds).items()
-        }
+    def rates(calls: Mapping[str, Callable[[], Tensor]], tokens: int, per_step: int) -> dict[str, dict[str, Any]]:
+        metrics = {}
+        for name, seconds in time_in_turn(calls, device, rounds).items():
+            layers = compressed_layers(models[name]).values()
+            stages = Counter(kernel for layer in layers for kernel in layer.kernels(per_step))
+            metrics[name] = {"seconds": seconds, "tokens_per_second": tokens / seconds, "kernels": dict(stages)}
+        return metrics
 
     prefills = []
     for count in counts:
         calls = {name: prefill(model, count, compiled) for name, model in models.items()}
-        figures = rates(calls, count, count)
+        metrics = rates(calls, count, count)
         for name, call in calls.items():
-            figures[name]["peak_bytes"] = peak_bytes(models[name], call)
-        prefills.append({"tokens": count, **figures})
-    graph = all(
-        static_cache(model, DECODE_PROMPT + DECODE_STEPS * (rounds + 1)) is not None for model in models.values()
-    )
+            metrics[name]["peak_bytes"] = peak_bytes(models[name], call)
+        prefills.append({"tokens": count, **metrics})
+    length = DECODE_PROMPT + DECODE_STEPS * (rounds + 1)
+    graph = all(static_cache(model, length) is not None for model in models.values())
     calls = {name: decode(model, rounds + 1, graph, compiled and graph) for name, model in models.items()}
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else str(device),
@@ -106,8 +98,8 @@ def compare(models: Mapping[str, Any], counts: Sequence[int], compiled: bool, ro
     }
 
 
-def _dense_twin(model: Any) -> Any:
-    """Speed does not depend on the weights' values, so nothing needs to be downloaded."""
+def _random_dense_model(model: Any) -> Any:
+    """Build the dense architecture with random weights. Speed does not depend on their values."""
     config = copy.deepcopy(model.config)
     vars(config).pop("quantization_config", None)
     with model.device:
@@ -117,17 +109,17 @@ def _dense_twin(model: Any) -> Any:
 def bench(
     name: str, baseline: str | None, counts: list[int] | None, compiled: bool, device: str | None
 ) -> dict[str, Any]:
-    backend, where = requested_backend(), pick_device(device)
+    backend, target = requested_backend(), pick_device(device)
     limit = min(context_length(require(source, "language")) or 2**31 for source in filter(None, (name, baseline)))
-    counts = counts or sorted({min(limit, count) for count in ((512, 2048) if where.type == "cuda" else (256,))})
+    counts = counts or sorted({min(limit, count) for count in ((512, 2048) if target.type == "cuda" else (256,))})
     if max(counts) > limit:
         raise BlrinferError(f"--tokens {max(counts)} is longer than the model's context of {limit} tokens")
-    rounds = min(9 if where.type == "cuda" else 3, (limit - DECODE_PROMPT) // DECODE_STEPS - 1)
+    rounds = min(9 if target.type == "cuda" else 3, (limit - DECODE_PROMPT) // DECODE_STEPS - 1)
     if rounds < 1:
         raise BlrinferError(f"timing a decode needs a context of {DECODE_PROMPT + 2 * DECODE_STEPS}, not {limit}")
 
-    model = load_to_run(name, where)
-    models = {"model": model, "baseline": load_to_run(baseline, where) if baseline else _dense_twin(model)}
+    model = load_to_run(name, target)
+    models = {"model": model, "baseline": load_to_run(baseline, target) if baseline else _random_dense_model(model)}
     with recompile_limit(2 * len(counts) + 8):
         result = compare(models, counts, compiled, rounds)
     for row in (*result["prefill"], result["decode"]):

@@ -15,7 +15,7 @@ from blrinfer.models.footprint import footprint
 from blrinfer.models.memory import MemoryBudget, enforcing, memory_budget
 
 
-def _scores(
+def _run_harness(
     name: str, tasks: list[str], manager: Any, limit: int | None, seq_len: int | None, memory: MemoryBudget
 ) -> Any:
     from lm_eval import simple_evaluate
@@ -30,8 +30,8 @@ def _scores(
         with explained(f"the harness cannot load or run {', '.join(tasks)}"):
             results = simple_evaluate(harness, tasks=tasks, task_manager=manager, limit=limit)["results"]
     return {
-        task: {key.removesuffix(",none"): value for key, value in figures.items() if "," in key and value != "N/A"}
-        for task, figures in results.items()
+        task: {key.removesuffix(",none"): value for key, value in metrics.items() if "," in key and value != "N/A"}
+        for task, metrics in results.items()
     }
 
 
@@ -45,20 +45,20 @@ def measure_tasks(
     device: str | None,
     cap: int | None,
 ) -> dict[str, Any]:
-    """`folder` has YAML files of the user's own tasks. The baseline runs after the model, and not beside it."""
+    """Score the model and then the baseline, one in memory at a time. `folder` has YAML files of custom tasks."""
     if find_spec("lm_eval") is None:
         raise BlrinferError("--tasks needs lm-evaluation-harness: pip install 'blrinfer[tasks]'")
     if folder is not None and not folder.is_dir():
         raise BlrinferError(f"the folder {folder} does not exist")
     from lm_eval.tasks import TaskManager
 
-    own = None if folder is None else TaskManager(include_path=str(folder), include_defaults=False)
-    # Indexing the harness's thousands of tasks takes seconds.
-    manager = own if own and set(tasks) <= set(own.all_tasks) else TaskManager(include_path=folder and str(folder))
+    manager = None if folder is None else TaskManager(include_path=str(folder), include_defaults=False)
+    if manager is None or not set(tasks) <= set(manager.all_tasks):
+        manager = TaskManager(include_path=folder and str(folder))  # indexing the built-in tasks takes seconds
     if unknown := [task for task in tasks if task not in manager.all_tasks]:
-        raise BlrinferError(
-            f"there is no task {unknown[0]!r}; `lm-eval ls tasks` lists them, and --task-dir adds yours"
-        )
+        raise BlrinferError(f"there is no task {unknown[0]!r}; see `lm-eval ls tasks`, or add yours with --task-dir")
     with enforcing(memory := memory_budget(pick_device(device), cap)), redirect_stdout(sys.stderr):
-        ours, theirs = (name and _scores(name, tasks, manager, limit, seq_len, memory) for name in (model, baseline))
+        ours, theirs = (
+            name and _run_harness(name, tasks, manager, limit, seq_len, memory) for name in (model, baseline)
+        )
     return {"model": model, "baseline": baseline, "limit": limit, "tasks": ours, "baseline_tasks": theirs}

@@ -12,7 +12,7 @@ Name = TypeVar("Name")
 
 
 def time_in_turn(calls: Mapping[Name, Callable[[], object]], device: torch.device, rounds: int) -> dict[Name, float]:
-    """The median seconds of each call. They take turns, because a GPU's clock drifts as it warms."""
+    """Return the median seconds of each call. The calls alternate, because a GPU's clock drifts as it warms."""
     order = list(calls) * (rounds + 1)
     if device.type == "cuda":
         with torch.cuda.device(device):

@@ -1,4 +1,4 @@
-"""Continuing a prompt, with the text handed over as it comes."""
+"""Generating text from a prompt, and streaming it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from transformers import TextStreamer
 
-from blrinfer.errors import BlrinferError, explained
+from blrinfer.errors import BlrinferError, explained, option
 from blrinfer.models.graphs import replaying, static_cache
 from blrinfer.models.layers import cache_keyword, check_tokens, context_length
 
-# Below this the capture, and the first steps that come before it, are most of the run.
-_GRAPH_PAYS_FROM = 8
+# With fewer new tokens, the capture and the eager steps before it take most of the run.
+_MIN_TOKENS_FOR_GRAPH = 8
 _GREEDY_BELOW = 1e-6  # a temperature. Dividing by less can overflow
 
 
@@ -31,7 +31,7 @@ def chat_text(tokenizer: Any, messages: list[Any], to_answer: bool = False) -> s
 
 
 def prompt_tokens(tokenizer: Any, prompt: str, chat: bool) -> Tensor:
-    """[1, length]. With `chat`, the prompt is a user's message in the model's chat template."""
+    """Tokenize a prompt to [1, length]. With `chat`, it becomes a user's message in the model's chat template."""
     with explained("the prompt is not valid UTF-8"):
         prompt.encode()
     if chat:
@@ -44,33 +44,33 @@ def prompt_tokens(tokenizer: Any, prompt: str, chat: bool) -> Tensor:
 
 
 def generate(model: Any, prompt: Tensor, max_new_tokens: int, **options: Any) -> Tensor:
-    """The model's own `generate` for unpadded prompts, decoding from a CUDA graph where it can."""
+    """Call the model's `generate` on unpadded prompts, decoding from a CUDA graph where possible."""
     prompt, length, limit = (prompt.to(model.device), prompt.shape[1] + max_new_tokens, context_length(model.config))
     if limit and length > limit:
         raise BlrinferError(
             f"a prompt of {prompt.shape[1]} tokens and {max_new_tokens} new ones exceed the model's context of "
-            f"{limit}; shorten the prompt or lower --max-new-tokens"
+            f"{limit}; shorten the prompt or lower {option('max_new_tokens')}"
         )
     options |= {"attention_mask": torch.ones_like(prompt), "max_new_tokens": max_new_tokens}
-    cache = static_cache(model, length) if max_new_tokens >= _GRAPH_PAYS_FROM else None
+    cache = static_cache(model, length) if max_new_tokens >= _MIN_TOKENS_FOR_GRAPH else None
     if cache is None:
         return model.generate(prompt, **options)
     options |= {cache_keyword(model): cache, "cache_implementation": None, "disable_compile": True}
-    own = vars(model).get("forward")
+    patched = vars(model).get("forward")
     with torch.cuda.device(model.device):
         model.forward = replaying(model.forward)
         try:
             return model.generate(prompt, **options)
         finally:
             del model.forward  # its own bound method would be a cycle, and keep a deleted model on the GPU
-            if own is not None:
-                model.forward = own
+            if patched is not None:
+                model.forward = patched
 
 
 def stream(
     model: Any, tokenizer: Any, prompt: Tensor, max_new_tokens: int, temperature: float, write: Callable[[str], object]
 ) -> None:
-    """One text, greedy at temperature 0, whatever the model's generation config says. Its stop strings hold."""
+    """Stream one completion to `write`. Temperature 0 is greedy whatever the generation config; its stops apply."""
     check_tokens(model, prompt)
     options = {"do_sample": True, "temperature": temperature} if temperature >= _GREEDY_BELOW else {"do_sample": False}
     options |= {"num_beams": 1, "num_return_sequences": 1, "penalty_alpha": 0, "tokenizer": tokenizer}

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from blrinfer.compat import empty_pinned_cache, set_expandable_segments
-from blrinfer.errors import BlrinferError
+from blrinfer.errors import BlrinferError, option
 from blrinfer.models.devices import pick_device
 from blrinfer.sizes import size
 
@@ -22,15 +22,15 @@ LIBRARY_BYTES = 2**27  # the workspaces of cuBLAS and cuSOLVER, and the allocato
 
 
 def trim_host_memory() -> None:
-    """Hand freed pages back. glibc would keep them, in gaps that add up from block to block."""
+    """Return freed pages to the operating system. glibc would keep them, in gaps that add up from block to block."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 
 
 def empty_on(home: torch.device, device: torch.device, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """For values that rest on `home` and are used on `device`.
+    """Allocate a tensor that is kept on `home` and copied to `device` for use.
 
-    For a GPU the host's pages are pinned. They travel faster, and torch reuses them, where new ones would each fault.
+    Host memory for a GPU is pinned: it transfers faster, and torch reuses it, which avoids page faults.
     """
     if home == HOST and device.type == "cuda":
         try:
@@ -41,7 +41,7 @@ def empty_on(home: torch.device, device: torch.device, shape: tuple[int, ...], d
 
 
 def release_pinned_memory(device: torch.device) -> None:
-    """torch would keep it for as long as the process lives."""
+    """Free cached pinned memory, which torch would otherwise keep until the process ends."""
     if device.type == "cuda":
         empty_pinned_cache()
 
@@ -53,7 +53,7 @@ class MemoryBudget(NamedTuple):
 
     def require(self, needed: float, job: str, advice: str = "") -> None:
         if needed > self.bytes:
-            limit = "--max-gpu-memory gives" if self.capped else f"{self.device} has free"
+            limit = f"{option('max_gpu_memory')} gives" if self.capped else f"{self.device} has free"
             # Rounded up, so that the figure in the message is itself enough.
             raise BlrinferError(
                 f"{job} needs {size(1.001 * needed)} of device memory, and {limit} {size(self.bytes)}{advice}"
@@ -61,7 +61,7 @@ class MemoryBudget(NamedTuple):
 
 
 def memory_budget(device: torch.device, cap: int | None = None) -> MemoryBudget:
-    """The cap, or less if the card or torch's memory fraction allows less."""
+    """Return the least of the cap, the device's free memory and what torch's memory fraction allows."""
     free, device = math.inf, pick_device(device)  # which gives it an index
     if device.type == "cuda":
         unused, total = torch.cuda.mem_get_info(device)
@@ -70,18 +70,9 @@ def memory_budget(device: torch.device, cap: int | None = None) -> MemoryBudget:
     return MemoryBudget(device, cap, True) if cap is not None and cap <= free else MemoryBudget(device, free)
 
 
-def _set_expandable(on: bool) -> None:
-    """Otherwise a small tensor pins the whole of a large freed segment, which still counts against a cap.
-
-    A user's own settings of the allocator are left alone.
-    """
-    if sys.platform == "linux" and not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
-        set_expandable_segments(on)
-
-
 @contextmanager
 def enforcing(memory: MemoryBudget) -> Iterator[None]:
-    """Make torch's allocator enforce a cap. On a CPU it is only planned for."""
+    """Make torch's CUDA allocator enforce the budget's cap. On a CPU the cap only guides planning."""
     device = memory.device
     if device.type != "cuda" or not memory.capped:
         yield
@@ -90,9 +81,14 @@ def enforcing(memory: MemoryBudget) -> Iterator[None]:
     torch.cuda.empty_cache()
     allowed = (memory.bytes + torch.cuda.memory_allocated(device)) / total
     torch.cuda.set_per_process_memory_fraction(min(earlier, allowed), device)
-    _set_expandable(True)
+    # Without expandable segments a small tensor pins a large freed segment, which still counts against the cap.
+    # A user's own allocator settings are left alone.
+    expand = sys.platform == "linux" and not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
+    if expand:
+        set_expandable_segments(True)
     try:
         yield
     finally:
-        _set_expandable(False)
+        if expand:
+            set_expandable_segments(False)
         torch.cuda.set_per_process_memory_fraction(earlier, device)

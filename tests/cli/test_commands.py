@@ -148,7 +148,7 @@ def test_bench_names_the_back_end(run, checkpoint):
         ("compress {dense} -o {new} --grid 4", "ROWSxCOLS"),
         ("compress {dense} -o {new} --structure svd", "auto, tlr, lowrank"),
         ("compress {dense} -o {new} --seq-len 129", "context of 128"),
-        ("compress {dense} -o {new} --device tpu", "try cpu"),
+        ("compress {dense} -o {new} --device tpu", "try --device cpu"),
         ("compress {dense} -o {new} --calibration absent.txt", "absent.txt does not exist"),
         ("compress {dense} -o {new} --calibration {text} --samples 99", "fills 15 windows"),
         ("compress {dense} -o {dense} --overwrite", "holds the source"),

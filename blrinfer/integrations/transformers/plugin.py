@@ -47,7 +47,7 @@ class BlrinferQuantizer(HfQuantizer):
 
 
 def publishable(model: Any, preprocessor: Any = None) -> Any:
-    """Make the model's `save_pretrained` and `push_to_hub` write a whole checkpoint, and return the model."""
+    """Make the model's `save_pretrained` and `push_to_hub` write a complete checkpoint, and return the model."""
     # This module is imported while transformers is still importing its models, which publishing needs.
     from blrinfer.integrations.transformers.publishing import add_publishing
 

@@ -1,4 +1,4 @@
-"""`save_pretrained` and `push_to_hub` for a compressed model, so that they give a whole checkpoint.
+"""`save_pretrained` and `push_to_hub` for a compressed model, so that they give a complete checkpoint.
 
 transformers' own leave out the tokenizer, and push an empty card.
 """
@@ -20,9 +20,11 @@ from blrinfer.models.checkpoint.load import preprocessor_to_save
 from blrinfer.models.checkpoint.save import write_generation_config
 from blrinfer.models.checkpoint.verify import sort_headers
 
+_HUB_OPTIONS = ("repo_id", "private", "token", "revision", "create_pr", "commit_message", "commit_description")
+
 
 class _Publisher:
-    """The model holds it, so it must not hold the model: `del model` would then free no memory."""
+    """A model's saving methods. They refer to it weakly, because with a cycle `del model` would free no memory."""
 
     def __init__(self, model: Any, shallow: Any, preprocessor: Any) -> None:
         # In `load(...).save_pretrained(...)` the model is gone before the call, and its shallow copy serves.
@@ -63,9 +65,6 @@ class _Publisher:
             return _upload(Path(folder), written, repo_id, **hub)
 
 
-_HUB_OPTIONS = ("repo_id", "private", "token", "revision", "create_pr", "commit_message", "commit_description")
-
-
 def _upload(
     folder: Path, names: set[str], repo_id: str, private: bool | None = None, token: Any = None, **commit: Any
 ) -> Any:
@@ -73,13 +72,12 @@ def _upload(
     repo_id = hub.create_repo(repo_id, private=private, exist_ok=True).repo_id
     if commit.get("revision") and not commit["revision"].startswith("refs/pr"):
         hub.create_branch(repo_id, branch=commit["revision"], exist_ok=True)
-    return hub.upload_folder(
-        repo_id=repo_id, folder_path=folder, allow_patterns=sorted(map(glob.escape, names)), **commit
-    )
+    patterns = sorted(map(glob.escape, names))  # the folder may also hold files of the user's
+    return hub.upload_folder(repo_id=repo_id, folder_path=folder, allow_patterns=patterns, **commit)
 
 
 def add_publishing(model: Any, preprocessor: Any = None) -> Any:
-    """`preprocessor` is a tokenizer or an image processor: by default the one stored where the model came from."""
+    """Replace the model's saving methods. `preprocessor`, a tokenizer or image processor, defaults to the source's."""
     for name in ("save_pretrained", "push_to_hub"):
         vars(model).pop(name, None)
     publisher = _Publisher(model, copy.copy(model), preprocessor)

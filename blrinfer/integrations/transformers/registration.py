@@ -12,8 +12,8 @@ _REGISTRY = "transformers.quantizers.auto"
 _PLUGIN = "blrinfer.integrations.transformers.plugin"  # registers itself when imported
 
 
-class _AfterRegistry(MetaPathFinder):
-    """Imports the plug-in as soon as transformers has imported its registry of quantizers."""
+class _RegistryImportHook(MetaPathFinder):
+    """An import hook that imports the plug-in as soon as transformers has imported its registry of quantizers."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name != _REGISTRY:
@@ -35,4 +35,4 @@ def register_with_transformers() -> None:
     if _REGISTRY in sys.modules:
         import_module(_PLUGIN)
     else:
-        sys.meta_path.insert(0, _AfterRegistry())
+        sys.meta_path.insert(0, _RegistryImportHook())

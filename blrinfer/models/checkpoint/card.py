@@ -16,29 +16,29 @@ _MARK = "<!-- blrinfer writes this card again at each save. Remove this line to 
 _SETTINGS = ("structure", "grid", "factor_dtype", "max_size", "seed", "calibration", "calibration_windows")
 
 
-def _plain(value: object) -> str:
-    """On one line, with nothing in it that Markdown or HTML would act on."""
+def _escape(value: object) -> str:
+    """Format a value on one line, with Markdown and HTML escaped."""
     text = f"{value:.4g}" if isinstance(value, float) else " ".join(str(value).split())[:300]
     return re.sub(r"[\\`*_\[\]|~$:@!]", lambda found: f"&#{ord(found[0])};", html.escape(text))
 
 
 def _table(title: str, rows: Iterable[tuple[str, object]]) -> str:
-    lines = [f"| {_plain(name.replace('_', ' '))} | {_plain(value)} |" for name, value in rows if value is not None]
+    lines = [f"| {_escape(name.replace('_', ' '))} | {_escape(value)} |" for name, value in rows if value is not None]
     return "\n".join([f"## {title}\n\n| | |\n|---|---|", *lines]) if lines else ""
 
 
 @explained("the report in the checkpoint's config is damaged")
 def card_text(report: Mapping[str, Any], dense: bool = False, tags: Iterable[str] = ()) -> str:
-    """`dense` is for an export, which loads without blrinfer."""
+    """Return the card's Markdown. `dense` is for an export, which loads without blrinfer."""
     source = str(report.get("source") or report.get("imported_from") or "")
     on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not Path(source).exists()
-    front = ModelCardData(base_model=source if on_hub else None, tags=["blrinfer", *tags])
+    metadata = ModelCardData(base_model=source if on_hub else None, tags=["blrinfer", *tags])
     sizes = [(name, size(report[name])) for name in ("dense_bytes", "bytes") if name in report and not dense]
     recovered = report.get("recoveries", [{}])[-1]
     quality = recovered.get("after") or report.get("held_out") or {}
     sections = [
-        f"---\n{front.to_yaml()}\n---\n{_MARK}",
-        f"# {_plain(Path(source).name or 'A model')}, compressed by blrinfer",
+        f"---\n{metadata.to_yaml()}\n---\n{_MARK}",
+        f"# {_escape(Path(source).name or 'A model')}, compressed by blrinfer",
         "Its compressed layers are multiplied out, so it loads as any dense model does."
         if dense
         else "Its linear layers are block low-rank. Open it with `blrinfer.load`, or `import blrinfer` before "

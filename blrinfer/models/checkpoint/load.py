@@ -38,28 +38,20 @@ from blrinfer.models.devices import running_dtype
 from blrinfer.models.streaming import StreamedModel, blocks_path
 
 NAMES = {"language": "a causal language model", "image": "an image classifier"}
-_HUB_OPTIONS = (
-    "cache_dir",
-    "force_download",
-    "gguf_file",
-    "local_files_only",
-    "proxies",
-    "revision",
-    "subfolder",
-    "token",
-    "trust_remote_code",
-)
+# The keywords of `from_pretrained` that also apply to reading the config.
+_LOCATION_OPTIONS = ("revision", "subfolder", "gguf_file", "cache_dir")
+_ACCESS_OPTIONS = ("token", "proxies", "force_download", "local_files_only", "trust_remote_code")
 _PREPROCESSOR_FILES = ("token", "vocab", "processor")  # parts of their names
 
 
 def stored_family(config: Any) -> Family:
-    """Of a transformers config."""
+    """Return whether a transformers config describes an image classifier or a language model."""
     image = type(config) in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
     return "image" if image else "language"
 
 
 def model_class(config: Any) -> Any:
-    """A compressed model opens as the class that it was saved from, and a dense one with its family's head."""
+    """Return the class to load with: the saved one if the model is compressed, or else its family's auto class."""
     compressed = quantization_method(config) == METHOD and not getattr(config, "auto_map", None)
     saved = getattr(transformers, (config.architectures or [""])[0], None) if compressed else None
     if isinstance(saved, type) and issubclass(saved, PreTrainedModel):
@@ -72,7 +64,7 @@ _trusted = ContextVar("trust_remote_code", default=False)
 
 @contextmanager
 def trusting(allowed: bool) -> Iterator[None]:
-    """Whether the models that are opened within may run code of their own."""
+    """Set whether the models that are opened within the context may run remote code."""
     earlier = _trusted.set(allowed)
     try:
         yield
@@ -86,7 +78,7 @@ def load_config(source: Source) -> Any:
 
 
 def build_meta_model(config: Any) -> Any:
-    """The dense model, on the meta device."""
+    """Build the dense model that a config describes, on the meta device."""
     kind = model_class(config)
     with torch.device("meta"):
         if issubclass(kind, PreTrainedModel):
@@ -121,24 +113,28 @@ def load(model: Source, *, like: nn.Module | None = None, **kwargs: Any) -> Any:
     with opening(folder, "weights"):
         if like is not None:
             raise BlrinferError(f"{model} holds a transformers model, which loads without like=")
-        where = {name: options[name] for name in _HUB_OPTIONS if name in options}
+        hub = {name: options[name] for name in _LOCATION_OPTIONS + _ACCESS_OPTIONS if name in options}
         given = options.get("config")
-        stored = given if isinstance(given, PreTrainedConfig) else AutoConfig.from_pretrained(model, **where)
+        stored = given if isinstance(given, PreTrainedConfig) else AutoConfig.from_pretrained(model, **hub)
         return model_class(stored).from_pretrained(model, **options)
 
 
 def load_complete(source: Source, **kwargs: Any) -> Any:
-    """`load`, but where transformers would draw a tensor at random, it is an error."""
+    """Load a model, and raise an error where transformers would initialize a tensor at random."""
     if module_config(source) is not None:
         return load(source, **kwargs)
-    model, found = load(source, output_loading_info=True, ignore_mismatched_sizes=True, **kwargs)
-    if found["missing_keys"]:
-        raise CheckpointError(f"the tensor {min(found['missing_keys'])} is missing from {source}")
-    if found["mismatched_keys"]:
+    model, info = load(source, output_loading_info=True, ignore_mismatched_sizes=True, **kwargs)
+    if missing := info["missing_keys"]:
         raise CheckpointError(
-            f"the tensor {min(found['mismatched_keys'])[0]} of {source} has another shape than its config"
+            f"the tensor {min(missing)} is missing from {source}, which opens as a {type(model).__name__}. If it was "
+            "saved as another class, load it with that class in Python and pass the model to blrinfer.compress"
         )
-    if unused := found["unexpected_keys"]:
+    if mismatched := info["mismatched_keys"]:
+        name, stored, needed = min(mismatched)
+        raise CheckpointError(
+            f"the tensor {name} of {source} has shape {list(stored)}; its config needs {list(needed)}"
+        )
+    if unused := info["unexpected_keys"]:
         warnings.warn(
             f"{source} opens as a {type(model).__name__}, which leaves out {len(unused)} of its tensors, "
             f"such as {min(unused)}",
@@ -148,16 +144,15 @@ def load_complete(source: Source, **kwargs: Any) -> Any:
 
 
 def require(source: Source, family: Family) -> Any:
-    """The config of a model that must be of that family."""
+    """Return a model's config, or raise an error if the model is of another family."""
     if module_config(source) is not None or stored_family(config := load_config(source)) != family:
         raise BlrinferError(f"this needs {NAMES[family]}, and {source} is not one")
     return config
 
 
 def load_to_run(source: Source, device: torch.device, family: Family = "language") -> Any:
-    return load_complete(
-        source, device_map=device, dtype=running_dtype(require(source, family).dtype, device) or "auto"
-    )
+    dtype = running_dtype(require(source, family).dtype, device)
+    return load_complete(source, device_map=device, dtype=dtype or "auto")
 
 
 def load_image_processor(source: Source) -> Any:
@@ -185,7 +180,7 @@ def load_preprocessor(source: Source) -> Any:
 
 
 def preprocessor_to_save(source: Source) -> Any:
-    """None if the source has none. One that cannot be loaded is a warning, as the weights are worth saving."""
+    """Return the source's tokenizer or image processor, or None. A failure only warns, so the weights are saved."""
     folder = Path(source)
     if (folder / "config.json").exists() and not any(any(folder.glob(f"*{part}*")) for part in _PREPROCESSOR_FILES):
         return None
@@ -197,17 +192,19 @@ def preprocessor_to_save(source: Source) -> Any:
 
 
 def _blocks_on_disk(model: nn.Module) -> dict[str, str]:
-    """A device map that leaves the blocks in their files, and puts all else on the host."""
-    places, parents = {(path := blocks_path(model)): "disk"}, path.split(".")
+    """Return a device map that leaves the blocks in their files, and puts all else on the host."""
+    device_map, parents = {(path := blocks_path(model)): "disk"}, path.split(".")
     for depth, step in enumerate(parents):
         parent = model.get_submodule(".".join(parents[:depth]))
-        own = chain(parent.named_children(), parent.named_parameters(recurse=False), parent.named_buffers("", False))
-        places |= {".".join([*parents[:depth], name]): "cpu" for name, _ in own if name != step}
-    return places
+        members = chain(
+            parent.named_children(), parent.named_parameters(recurse=False), parent.named_buffers("", False)
+        )
+        device_map |= {".".join([*parents[:depth], name]): "cpu" for name, _ in members if name != step}
+    return device_map
 
 
 @contextmanager
-def _quiet(name: str) -> Iterator[None]:
+def _silenced_logger(name: str) -> Iterator[None]:
     logger = logging.getLogger(name)
     earlier, logger.disabled = logger.disabled, True
     try:
@@ -218,11 +215,11 @@ def _quiet(name: str) -> Iterator[None]:
 
 @contextmanager
 def open_streamed(source: Source, scratch: Path | None = None) -> Iterator[StreamedModel]:
-    """A stored model. Weights that transformers rearranges as it loads, such as experts, pass through `scratch`."""
+    """Open a model with its blocks left on disk. Weights that transformers rearranges pass through `scratch`."""
     with tempfile.TemporaryDirectory(prefix="rearranged-", dir=scratch) as folder:
-        places = _blocks_on_disk(load_meta_model(source))
-        with _quiet("accelerate.big_modeling"):  # it warns that weights are on disk
-            model = load_complete(source, device_map=places, offload_folder=folder)
+        device_map = _blocks_on_disk(load_meta_model(source))
+        with _silenced_logger("accelerate.big_modeling"):  # it warns that weights are on disk
+            model = load_complete(source, device_map=device_map, offload_folder=folder)
         weights = offloaded_weights(model)
         on_disk = {name: tensor for name, tensor in model.named_parameters() if tensor.is_meta}
         check_shapes(on_disk, {name: tuple(weights[name].shape) for name in on_disk if name in weights.index})

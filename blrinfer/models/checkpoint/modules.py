@@ -26,7 +26,7 @@ _OWN_FIELDS = ("dtype", "linear_layers", "quantization_config")
 
 
 def module_config(source: Any) -> dict[str, Any] | None:
-    """The config of a folder that holds such a module, dense or compressed."""
+    """Return the config of a folder that holds such a module, dense or compressed, or None for any other source."""
     try:
         config = json.loads((Path(source) / "config.json").read_text("utf-8"))
     except (OSError, ValueError):
@@ -35,7 +35,7 @@ def module_config(source: Any) -> dict[str, Any] | None:
 
 
 def _names_by_tensor(model: nn.Module) -> list[tuple[list[str], Tensor]]:
-    """Tied tensors are stored once, under their first name."""
+    """Return each distinct tensor with all its names. Tied tensors are stored once, under the first."""
     found: dict[int, tuple[list[str], Tensor]] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
         found.setdefault(id(tensor), ([], tensor))[0].append(name)
@@ -82,7 +82,7 @@ def _dit_class(config: Mapping[str, Any], folder: Path) -> Any:
 def load_module(
     folder: Path, config: Mapping[str, Any], like: nn.Module | None, device_map: Any = None, dtype: Any = None
 ) -> Any:
-    """`like` is a dense module of the same architecture, which is left as it is."""
+    """Load a DiT, or a module with the architecture of the dense module `like`, which is not modified."""
     device = pick_device(None if device_map == "auto" else device_map or "cpu")
     dtype = None if dtype == "auto" else getattr(torch, dtype) if isinstance(dtype, str) else dtype
     if "quantization_config" not in config:
@@ -112,7 +112,7 @@ def load_module(
 
 
 def linear_layers_model(folder: Path, config: Mapping[str, Any], records: BlrinferConfig) -> nn.Module:
-    """The checkpoint's linear layers alone, on the meta device, checked against the file."""
+    """Build only the checkpoint's linear layers, on the meta device, and check their shapes against the file."""
     root = nn.Module()
     try:
         for name, (height, width) in config["linear_layers"].items():

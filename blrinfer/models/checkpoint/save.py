@@ -26,20 +26,20 @@ def save(model: Any, folder: Path, overwrite: bool) -> None:
 
 
 def check_savable(config: Any) -> None:
-    """transformers opens some configs that it refuses to save, which would otherwise show only after the work."""
+    """Raise an error before any work is done if the config is one that transformers loads but refuses to save."""
     with tempfile.TemporaryDirectory() as folder, explained(f"the config of {config.name_or_path} cannot be saved"):
         config.save_pretrained(folder)
 
 
 def write_generation_config(model: Any, folder: Path) -> None:
-    """As it is. transformers can refuse to save one that it loads, such as a temperature without sampling."""
+    """Write the generation config unchanged. transformers refuses to save some, as a temperature with no sampling."""
     if (config := getattr(model, "generation_config", None)) is not None:
         config.validate()  # as a load will
         config.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
 
 
 def _shards(model: StreamedModel) -> Iterator[dict[str, Tensor]]:
-    """The tensors, under the names and in the shapes that transformers would save."""
+    """Yield the tensors one shard at a time, under the names and in the shapes that transformers would save."""
     state = model.meta_model.state_dict(keep_vars=True)
     parts: dict[str, list[str]] = {}
     tied = {name for name, first in model.meta_model.all_tied_weights_keys.items() if state[name] is state[first]}
@@ -47,15 +47,15 @@ def _shards(model: StreamedModel) -> Iterator[dict[str, Tensor]]:
         block = name.removeprefix(f"{model.path}.").partition(".")[0]
         parts.setdefault(block if name.startswith(f"{model.path}.") else name, []).append(name)
     shard: dict[str, Tensor] = {}
-    for left, names in zip(reversed(range(len(parts))), parts.values(), strict=True):
+    for remaining, names in zip(reversed(range(len(parts))), parts.values(), strict=True):
         shard |= {name: model.value(name, state[name], HOST).detach() for name in names}
-        if not left or sum(tensor.nbytes for tensor in shard.values()) >= _SHARD_BYTES:
+        if not remaining or sum(tensor.nbytes for tensor in shard.values()) >= _SHARD_BYTES:
             yield {name: part.contiguous() for name, part in to_stored_layout(model.meta_model, shard).items()}
             shard = {}
 
 
 def save_streamed(model: StreamedModel, preprocessor: Any, card: str, folder: Path, overwrite: bool) -> None:
-    """The config goes last, so that not even the hidden folder of a killed run can be loaded."""
+    """Save a model one shard at a time. The config is written last, so a killed run's staging folder never loads."""
     with staged(folder, overwrite) as new:
         new.mkdir()
         contents, total = [], 0
@@ -68,8 +68,8 @@ def save_streamed(model: StreamedModel, preprocessor: Any, card: str, folder: Pa
         for number, file in enumerate(files):
             (new / str(number)).rename(new / file)
         if count > 1:
-            places = {name: file for file, names in zip(files, contents, strict=True) for name in names}
-            index = {"metadata": {"total_size": total}, "weight_map": places}
+            weight_map = {name: file for file, names in zip(files, contents, strict=True) for name in names}
+            index = {"metadata": {"total_size": total}, "weight_map": weight_map}
             (new / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
         sort_headers(new)
         write_card(new, card)

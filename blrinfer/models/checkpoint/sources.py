@@ -7,14 +7,14 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
-from blrinfer.errors import BlrinferError, explained
+from blrinfer.errors import BlrinferError, explained, option
 from blrinfer.models.checkpoint.verify import stored_shapes
 
 Source = str | os.PathLike[str]
 
 MERGE_ADAPTER = "merge it with peft's merge_and_unload, and save that model in a new folder"
 _POINTER_BYTES = 1024  # Git LFS's limit
-# Of a part's patterns, transformers reads the first that has files.
+# For each part, transformers reads the files of the first pattern that matches any.
 _LARGE_FILES = {"weights": ("*.safetensors", "pytorch_model*.bin"), "tokenizer": ("tokenizer.json", "*.model")}
 
 
@@ -37,7 +37,7 @@ def _is_pointer(file: Path) -> bool:
 
 def _advice(source: Source, what: str, error: Exception) -> str | None:
     if "trust_remote_code" in str(error):
-        return f"{source} runs code of its own; read that code, then pass --trust-remote-code (trust_remote_code=True)"
+        return f"{source} runs code of its own; read that code, then pass {option('trust_remote_code', True)}"
     if "gated repo" in str(error):
         return f"{source} is gated; ask for access on its page on the hub, then run `hf auth login`"
     files = next(filter(None, (list(Path(source).glob(pattern)) for pattern in _LARGE_FILES.get(what, ()))), [])
@@ -48,9 +48,9 @@ def _advice(source: Source, what: str, error: Exception) -> str | None:
 
 @contextmanager
 def opening(source: Source, what: str) -> Iterator[None]:
-    """`what` is the part of the source that is read within."""
+    """Explain any failure to read one part of a model, such as its "config" or "weights", within the context."""
     _check_folder(source)
-    where = "" if Path(source).exists() else ", which is no folder here, from the hub"
+    where = "" if Path(source).exists() else ", which is not a local folder, from the hub"
     with explained(f"cannot load the {what} of {source}{where}"):
         try:
             yield

@@ -17,11 +17,11 @@ from blrinfer.compat import to_stored_layout
 from blrinfer.errors import CheckpointError
 from blrinfer.models.layers import NEURON_ORDER, base_of, source_shape_of
 
-_FIELD = "blrinfer_crc32"
+_CHECKSUMS_KEY = "blrinfer_crc32"
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """As transformers finds them."""
+    """Return the safetensors files that transformers would read from the folder."""
     if (single := folder / "model.safetensors").exists():
         return [single]
     try:
@@ -34,7 +34,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def stored_shapes(files: Iterable[str | Path]) -> dict[str, tuple[int, ...]]:
-    """The shape of every tensor in the files, from their headers alone."""
+    """Return the shape of every tensor in the files, reading only their headers."""
     shapes: dict[str, tuple[int, ...]] = {}
     for file in files:
         try:
@@ -46,8 +46,8 @@ def stored_shapes(files: Iterable[str | Path]) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def _needed(model: Any) -> dict[str, Tensor]:
-    """The base model's tensors and those of a language-model head or the saved one. Others are new by design."""
+def _required_tensors(model: Any) -> dict[str, Tensor]:
+    """Return the tensors that must be stored: the base model's, and those of the saved head or an LM head."""
     saved = model if type(model).__name__ in (model.config.architectures or ()) else base_of(model)
     owners = {id(module) for module in (*saved.modules(), model.get_output_embeddings())}
     return {
@@ -57,38 +57,34 @@ def _needed(model: Any) -> dict[str, Tensor]:
     }
 
 
-def _check_orders(model: Any, files: Iterable[str | Path]) -> None:
-    """Each `neuron_order` must name neurons of the source's MLP, and none twice."""
+def _check_neuron_orders(model: Any, files: Iterable[str | Path]) -> None:
+    """Check that each `neuron_order` holds distinct indices of neurons in the MLP before pruning."""
     layers = (layer for layer in model.modules() if hasattr(layer, NEURON_ORDER))
-    most = max((source_shape_of(layer)[1] for layer in layers), default=0)
+    width = max((source_shape_of(layer)[1] for layer in layers), default=0)
     for file in files:
         with safe_open(file, "pt") as shard:
             names = shard.keys()
-            for name in (name for name in names if name.endswith(NEURON_ORDER)):
-                order = shard.get_tensor(name)
-                if (
-                    order.dtype != torch.int32
-                    or len(order.unique()) != order.numel()
-                    or not all(0 <= n < most for n in order.tolist())
-                ):
-                    raise CheckpointError(f"the tensor {name} has indices that repeat, or lie outside 0 to {most - 1}")
+            orders = {name: shard.get_tensor(name) for name in names if name.endswith(NEURON_ORDER)}
+        for name, order in orders.items():
+            distinct = order.dtype == torch.int32 and len(order.unique()) == order.numel()
+            if not distinct or not all(0 <= n < width for n in order.tolist()):
+                raise CheckpointError(f"the tensor {name} has indices that repeat, or lie outside 0 to {width - 1}")
 
 
 def check_tensors(model: Any, files: Sequence[str | Path]) -> None:
     prefix = f"{model.base_model_prefix}."
     stored = {name.removeprefix(prefix): shape for name, shape in stored_shapes(files).items()}
-    needed = _needed(model)
+    needed = _required_tensors(model)
     # Some architectures are saved under the names and shapes of an earlier version of their code.
     renamed = {name: needed.pop(name) for name in list(needed) if name.removeprefix(prefix) not in stored}
     needed |= to_stored_layout(model, renamed)
     check_shapes(needed, {name: stored[short] for name in needed if (short := name.removeprefix(prefix)) in stored})
-    _check_orders(model, files)
+    _check_neuron_orders(model, files)
 
 
 def check_shapes(needed: Mapping[str, Tensor], stored: Mapping[str, tuple[int, ...]]) -> None:
     for name, tensor in needed.items():
-        shape = stored.get(name)
-        if shape is None:
+        if (shape := stored.get(name)) is None:
             raise CheckpointError(f"the tensor {name} is missing from the checkpoint")
         if shape != tensor.shape:
             raise CheckpointError(
@@ -97,19 +93,18 @@ def check_shapes(needed: Mapping[str, Tensor], stored: Mapping[str, tuple[int, .
 
 
 def _checksum(tensor: Tensor) -> int:
-    return (
-        zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data) if tensor.numel() else 0
-    )
+    flat = tensor.detach().cpu().contiguous().view(-1)
+    return zlib.crc32(flat.view(torch.uint8).numpy().data) if len(flat) else 0
 
 
 def header_for(tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    """The metadata of a file with these tensors, or some of them. Offloaded ones get no checksum."""
+    """Return safetensors metadata with the CRC-32 of each tensor that is not offloaded."""
     sums = {name: _checksum(tensor) for name, tensor in tensors.items() if not tensor.is_meta}
-    return {"format": "pt", _FIELD: json.dumps(sums, separators=(",", ":"))}
+    return {"format": "pt", _CHECKSUMS_KEY: json.dumps(sums, separators=(",", ":"))}
 
 
 def sort_headers(folder: Path) -> None:
-    """safetensors writes the metadata in a random order, and one seed should give the same bytes."""
+    """Sort the weight files' metadata in place. safetensors orders it at random, and saves must be reproducible."""
     for path in folder.glob("model*.safetensors"):
         with path.open("r+b") as file:
             length = int.from_bytes(file.read(8), "little")
@@ -121,13 +116,13 @@ def sort_headers(folder: Path) -> None:
 
 
 def verify(files: Iterable[Path]) -> int:
-    """Gives the number of tensors that were checked."""
+    """Compare every tensor with its stored checksum, and return the number of tensors."""
     count = 0
     for path in files:
         with safe_open(path, "pt") as file:
             names = file.keys()
             try:
-                sums = dict(json.loads(file.metadata()[_FIELD]))
+                sums = dict(json.loads(file.metadata()[_CHECKSUMS_KEY]))
             except (KeyError, TypeError, ValueError):
                 raise CheckpointError(f"{path} has no checksums: it is damaged, or another tool wrote it") from None
             for name in names:
