@@ -11,10 +11,8 @@ from blrinfer.integrations.transformers.registration import register_with_transf
 
 if TYPE_CHECKING:
     from blrinfer.converters.compress import compress
-    from blrinfer.linalg.matrix import TLRMatrix
-    from blrinfer.linalg.product import GemmAnalysis, analyze_gemm, gemm, gemm_workspace
-    from blrinfer.linalg.recompress import gemm_compressed
-    from blrinfer.linalg.workspace import GemmWorkspace
+    from blrinfer.linalg.matrix import TLRMatrix, gemm_compressed
+    from blrinfer.linalg.product import GemmAnalysis, GemmWorkspace, analyze_gemm, gemm, gemm_workspace
     from blrinfer.models.checkpoint.load import load
 
 __all__ = [
@@ -39,9 +37,9 @@ _HOMES = {
     "gemm": "linalg.product",
     "analyze_gemm": "linalg.product",
     "gemm_workspace": "linalg.product",
-    "gemm_compressed": "linalg.recompress",
+    "gemm_compressed": "linalg.matrix",
     "GemmAnalysis": "linalg.product",
-    "GemmWorkspace": "linalg.workspace",
+    "GemmWorkspace": "linalg.product",
 }
 
 

@@ -23,12 +23,12 @@ from torch.nn.functional import linear
 
 from blrinfer.eval.timing import time_in_turn
 from blrinfer.formats.tlr import TLRLayout
-from blrinfer.kernels.dispatch import plan_for
-from blrinfer.kernels.linear import tlr_linear
+from blrinfer.kernels import ops
+from blrinfer.kernels.plan import plan_for
 from workbench.graphs import captured
 from workbench.results import machine, write_results
 from workbench.roofline import measure_ceilings, tlr_work
-from workbench.synthetic import random_matrix
+from workbench.synthetic import random_weight
 
 DTYPE, DEVICE = torch.bfloat16, torch.device("cuda", 0)
 # `torch` is the back end that makes one cuBLAS call for each strip or panel.
@@ -67,11 +67,11 @@ def measure(layout: TLRLayout, tokens: int, methods: list[str]) -> dict[str, flo
     """Microseconds a call. Each graph runs through enough weights and inputs to keep the L2 cache cold."""
     copies = copies_for(2 * (layout.values + tokens * sum(layout.shape)))
     inputs = [torch.randn(tokens, layout.shape[1], dtype=DTYPE, device=DEVICE) for _ in range(copies)]
-    matrices = [random_matrix(layout, DTYPE, DEVICE) for _ in range(copies)]
-    table = plan_for(layout.key).new_table(DEVICE)
+    weights = [random_weight(layout, DTYPE, DEVICE) for _ in range(copies)]
+    table, pairs = plan_for(weights[0].key).new_table(DEVICE), list(zip(inputs, weights, strict=True))
     # The reference is float32, on tokens spread over the whole input.
     sample = torch.linspace(0, tokens - 1, min(tokens, 512), device=DEVICE).long()
-    expected = inputs[0][sample].float() @ matrices[0].to_dense().T
+    expected = inputs[0][sample].float() @ weights[0].to_dense().T
     graphs = {}
     for method in ("dense", *methods):
         if method in ("dense", "low-rank", "bmm"):
@@ -81,10 +81,7 @@ def measure(layout: TLRLayout, tokens: int, methods: list[str]) -> dict[str, flo
             graphs[method] = captured(partial(baseline(method, layout), x) for x in inputs)
             continue
         os.environ["BLRINFER_BACKEND"] = method
-        calls = [
-            partial(tlr_linear, x, matrix.outer, matrix.inner, None, table, layout.key)
-            for x, matrix in zip(inputs, matrices, strict=True)
-        ]
+        calls = [partial(ops.linear, x, list(w.tensors.values()), None, table, w.key) for x, w in pairs]
         error = (calls[0]()[sample] - expected).norm() / expected.norm()
         if not error < 5e-3:
             raise RuntimeError(f"{method} is wrong at {tokens} tokens: relative error {error:.3g}")

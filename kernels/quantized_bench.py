@@ -16,9 +16,10 @@ import torch
 from layers import LLAMA_3_8B, copies_for, layout_of
 
 from blrinfer.eval.timing import time_in_turn
-from blrinfer.formats.codecs import CODECS
-from blrinfer.formats.quantized import FLOAT, STORAGES, bytes_a_value
+from blrinfer.formats.codecs import CODECS, FLOAT
 from blrinfer.formats.tlr import TLRLayout
+from blrinfer.kernels.dispatch import route_for
+from blrinfer.kernels.plan import plan_for
 from blrinfer.models.linear import CompressedLinear
 from workbench.graphs import captured
 from workbench.results import machine, write_results
@@ -34,8 +35,8 @@ def layer_in(layout: TLRLayout, storage: str) -> CompressedLinear:
 def measure(layout: TLRLayout, tokens: int) -> dict[str, float]:
     """Microseconds a call, with enough weights and inputs in each graph to keep the L2 cache cold."""
     random, graphs, counts = partial(torch.randn, dtype=DTYPE, device=DEVICE), {}, {}
-    for name in ("dense", FLOAT, *STORAGES):
-        size = layout.values * bytes_a_value(FLOAT if name == "dense" else name, DTYPE.itemsize)
+    for name in ("dense", *CODECS):
+        size = layout.values * CODECS.get(name, FLOAT).bytes_per_value(DTYPE.itemsize)
         counts[name] = copies_for(size + 2 * tokens * sum(layout.shape))
         inputs = [random(tokens, layout.shape[1]) for _ in range(counts[name])]
         if name == "dense":
@@ -44,7 +45,8 @@ def measure(layout: TLRLayout, tokens: int) -> dict[str, float]:
         layers = [layer_in(layout, name) for _ in inputs]
         expected = inputs[0][::7].float() @ layers[0].compressed_weight.to_dense().T
         error = (layers[0](inputs[0])[::7] - expected).norm() / expected.norm()
-        if not error < (0.045 if "tensor cores" in layers[0].kernels(tokens)[0] else 7e-3):
+        route = route_for(plan_for(layers[0].compressed_weight.key), tokens, DEVICE, DTYPE, False)
+        if not error < (0.045 if route.rounds_source else 7e-3):
             raise RuntimeError(f"{name} is wrong at {tokens} tokens: relative error {error:.3g}")
         graphs[name] = captured(partial(layer, x) for layer, x in zip(layers, inputs, strict=True))
     return {name: round(1e6 * seconds / counts[name], 2) for name, seconds in time_in_turn(graphs, DEVICE, 15).items()}
@@ -61,7 +63,7 @@ def main() -> None:
         times = [measure(layout_of(shape, grid, 0.5), tokens) for shape in LLAMA_3_8B]
         for (height, width), found in zip(LLAMA_3_8B, times, strict=True):
             rows.append({"grid": grid, "layer": f"{width}->{height}", "tokens": tokens, "microseconds": found})
-        gains = {name: statistics.geometric_mean(t["dense"] / t[name] for t in times) for name in (FLOAT, *STORAGES)}
+        gains = {name: statistics.geometric_mean(t["dense"] / t[name] for t in times) for name in CODECS}
         print(f"{grid:10}{tokens:6}" + "".join(f"{name:>8} {gain:.2f}" for name, gain in gains.items()), flush=True)
         if args.out:
             write_results(args.out, machine(), rows)

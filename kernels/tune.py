@@ -14,23 +14,25 @@ from collections.abc import Iterable
 from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import Any
 
 sys.path.append(str(Path(__file__).parents[1]))  # for workbench/
 
 import torch
 from layers import GRIDS, LLAMA_3_8B, copies_for, layout_of
-from torch import Tensor
 
 from blrinfer.eval.timing import time_in_turn
-from blrinfer.kernels import tuning
-from blrinfer.kernels.dispatch import Plan, card_of, route_for
+from blrinfer.kernels.backends import card_of
+from blrinfer.kernels.dispatch import Route, choose, request_for
 from blrinfer.kernels.launch import Variant
-from blrinfer.kernels.tables import JOB_WIDTHS
-from blrinfer.kernels.tuning import Config, HopperConfig, PortableConfig
+from blrinfer.kernels.plan import JOB_WIDTHS, Plan
+from blrinfer.kernels.tuning import HopperConfig, PortableConfig, StepConfig
 from workbench.graphs import captured
 from workbench.results import machine, write_results
+from workbench.routes import route_with
 from workbench.synthetic import random_matrix
 
+Config = StepConfig | PortableConfig | HopperConfig | None  # None is plain torch
 Pair = tuple[Config, Config]
 DEVICE, DTYPE = torch.device("cuda", 0), torch.bfloat16
 VARIANT = Variant(DEVICE, DTYPE, bias=False)
@@ -51,11 +53,16 @@ CANDIDATES: list[tuple[Config, int, int]] = [
 ]
 
 
-def operands(plan: Plan, tokens: int, copies: int) -> list[tuple[Tensor | None, ...]]:
-    (height, width), random = plan.layout.shape, partial(torch.randn, dtype=DTYPE, device=DEVICE)
+def operands(plan: Plan, tokens: int, copies: int) -> list[tuple[Any, ...]]:
+    """Return arguments for a route. The copies share their intermediate, output and table."""
+    (height, width), random = plan.shape, partial(torch.randn, dtype=DTYPE, device=DEVICE)
     _, outer, inner = random_matrix(plan.layout, DTYPE, DEVICE)
-    shared = (None, random(tokens, plan.rank), random(tokens, height), plan.new_table(DEVICE))
-    return [(random(tokens, width), inner.clone(), outer.clone(), *shared) for _ in range(copies)]
+    shared, table = [random(tokens, size) for size in (*plan.intermediates, height)], plan.new_table(DEVICE)
+    return [((random(tokens, width), *shared), (outer.clone(), inner.clone()), None, table) for _ in range(copies)]
+
+
+def route_of(plan: Plan, pair: Pair, hopper: bool) -> Route:
+    return route_with(plan, pair, hopper, VARIANT, card_of(DEVICE).processors)
 
 
 def plans(args: argparse.Namespace) -> list[tuple[str, Plan]]:
@@ -72,31 +79,34 @@ def candidates(tokens: int, hopper: bool) -> list[Config]:
 def build(args: argparse.Namespace, config: Config) -> None:
     """Run a candidate once on every stage, which leaves its variants in Triton's disk cache."""
     for _, plan in plans(args):
-        route_for(plan, (config, config), not args.portable, VARIANT).run(*operands(plan, 16, 1)[0])
+        route_of(plan, (config, config), not args.portable).run(*operands(plan, 16, 1)[0])
     torch.cuda.synchronize()
 
 
 def search(plan: Plan, tokens: int, hopper: bool) -> dict[Pair, float]:
     """Microseconds for each pair that was tried. The first is the rules' choice."""
     sets = operands(plan, tokens, copies_for(2 * (plan.layout.values + tokens * sum(plan.layout.shape))))
-    route_for(plan, (None, None), False, VARIANT).run(*sets[-1])
-    target = sets[-1][-2]
+    route_of(plan, (None, None), False).run(*sets[-1])
+    target = sets[-1][0][-1]
     expected, graphs = target.float(), {}
 
     def timed(pairs: Iterable[Pair]) -> dict[Pair, float]:
         for pair in pairs:
             target.fill_(torch.nan)
-            graphs[pair] = captured(partial(route_for(plan, pair, hopper, VARIANT).run, *tensors) for tensors in sets)
+            graphs[pair] = captured(partial(route_of(plan, pair, hopper).run, *tensors) for tensors in sets)
             graphs[pair]()
             if not (error := (target - expected).norm() / expected.norm()) < 6e-3:
                 raise RuntimeError(f"{pair} is wrong at {tokens} tokens: relative error {error:.3g}")
         return {pair: 1e6 * seconds / len(sets) for pair, seconds in time_in_turn(graphs, DEVICE, rounds=5).items()}
 
-    times = timed([tuning.configs(plan.first, plan.second, tokens, card_of(DEVICE).processors, hopper, hopper)])
+    kernels, configs = zip(
+        *choose(request_for(plan, tokens, "auto" if hopper else "triton-portable", VARIANT)), strict=True
+    )
+    times = timed([tuple(configs[0]) if kernels[0].whole_layer else configs])
     for first in (True, False):
         best = [c._replace(overlap=False) if isinstance(c, HopperConfig) else c for c in min(times, key=times.get)]
         times = timed((c, best[1]) if first else (best[0], c) for c in candidates(tokens, hopper))
-    if hopper and tokens >= 1024 and not plan.first.copy_count:
+    if hopper and tokens >= 1024 and not plan.stages[0].copy_count:
         times = timed((HopperConfig(width, True), HopperConfig(4, True)) for width in JOB_WIDTHS[:-1])
     return times
 

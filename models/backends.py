@@ -12,7 +12,7 @@ import torch
 import blrinfer
 from blrinfer.data.text import read_windows
 from blrinfer.eval.scores import evaluate
-from blrinfer.kernels.dispatch import BACKENDS
+from blrinfer.kernels.backends import BACKENDS
 from blrinfer.models import generation
 from blrinfer.models.checkpoint.load import load_tokenizer
 from blrinfer.models.checkpoint.summary import inspect

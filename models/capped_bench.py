@@ -26,7 +26,7 @@ from torch import Tensor
 
 from blrinfer.eval.perplexity import measure
 from blrinfer.eval.speed import prefill, random_tokens
-from blrinfer.formats.quantized import bytes_a_value
+from blrinfer.formats.codecs import CODECS
 from blrinfer.formats.tlr import TLRLayout
 from blrinfer.models.checkpoint.load import load_to_run
 from blrinfer.models.checkpoint.save import save_streamed
@@ -49,7 +49,7 @@ def records_of(model: Any, variant: str, most_bytes: float) -> tuple[dict[str, A
     for name, found in (layer_shapes(model) | layouts_of(model, variant)).items():
         dense = not isinstance(found, TLRLayout)
         layouts[name] = TLRLayout(*zip(found), *[((found[1],),)] * 2, alignment=64) if dense else found
-    wide, narrow = bytes_a_value("int8", 2), bytes_a_value("int4", 2)
+    wide, narrow = CODECS["int8"].bytes_per_value(2), CODECS["int4"].bytes_per_value(2)
     size = HEADERS + 2 * model.get_input_embeddings().weight.numel() + wide * sum(x.values for x in layouts.values())
     layers, mlps = {}, {}
     for name, layout in sorted(layouts.items(), key=lambda pair: -pair[1].values):

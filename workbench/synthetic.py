@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -9,13 +10,13 @@ import torch
 from blrinfer.formats.blast import Blast, BlastLayout
 from blrinfer.formats.codecs import FLOAT, Codec
 from blrinfer.formats.grid import Grid, spare_rank, tile_values
-from blrinfer.formats.quantized import QuantizedTLR, Storage, transposed_panels
+from blrinfer.formats.layout import Layout
 from blrinfer.formats.tlr import PackedTLR, Side, TLRLayout
 from blrinfer.formats.weight import Weight
 
 
 def varied_layout(height: int, width: int, grid: Grid, keep: float, pivoted: bool = False, seed: int = 0) -> TLRLayout:
-    """A layout whose ranks are drawn from 0.5 to 1.5 times their mean, and that stores `keep` of the matrix.
+    """Return a layout whose ranks are drawn from 0.5 to 1.5 times their mean, and that stores `keep` of the matrix.
 
     It is as near to `keep` as the grid's alignment allows, from either side.
     """
@@ -43,7 +44,7 @@ def varied_layout(height: int, width: int, grid: Grid, keep: float, pivoted: boo
 
 
 def random_matrix(layout: TLRLayout, dtype: torch.dtype, device: torch.device | str) -> PackedTLR:
-    """Normal factors, scaled so that both stages give outputs about as large as their inputs."""
+    """Return normal factors, scaled so that both stages give outputs about as large as their inputs."""
     outer = torch.zeros(layout.outer_size, dtype=dtype, device=device)
     packed = PackedTLR(layout, outer, outer.new_zeros(layout.inner_size))
     for tile in layout.tiles:
@@ -54,19 +55,8 @@ def random_matrix(layout: TLRLayout, dtype: torch.dtype, device: torch.device | 
     return packed
 
 
-def random_codes(layout: TLRLayout, storage: Storage, dtype: torch.dtype, device: torch.device | str) -> QuantizedTLR:
-    """A random matrix, plainly rounded. Groups get scales of their own, some negative."""
-    _, outer, inner = random_matrix(layout, torch.float32, device)
-    codes, scales = [], []
-    for groups in map(storage.groups, (transposed_panels(layout, outer), inner)):
-        sizes = groups.abs().amax(1).clamp_min(1e-3) / storage.highest
-        scales.append((sizes * (1 - 2 * torch.randint_like(sizes, 2))).to(dtype))
-        codes.append(storage.encode(storage.nearest(groups / scales[-1][:, None]).flatten()))
-    return QuantizedTLR(layout, codes[0], codes[1], scales[0], scales[1], storage)
-
-
 def one_word_tokenizer() -> Any:
-    """For a model with random weights."""
+    """Return a tokenizer for a model with random weights."""
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -86,11 +76,14 @@ def random_blast(layout: BlastLayout, dtype: torch.dtype, device: torch.device |
     return Blast(*(torch.randn(shape, dtype=dtype, device=device) / math.sqrt(max(1, depth)) for shape, depth in parts))
 
 
-def random_weight(
-    layout: TLRLayout | BlastLayout, dtype: torch.dtype, device: torch.device | str, codec: Codec = FLOAT
-) -> Weight:
-    """Return random factors, each value at the codec's nearest level."""
+def random_weight(layout: Layout, dtype: torch.dtype, device: torch.device | str, codec: Codec = FLOAT) -> Weight:
+    """Return a weight with random factors. Its codes span the codec's whole range, and some scales are negative."""
     exact = torch.float32 if codec.quantized else dtype
-    if isinstance(layout, BlastLayout):
-        return Weight.encode(layout, random_blast(layout, exact, device), codec, dtype)
-    return Weight.encode(layout, random_matrix(layout, exact, device)[1:], codec, dtype)
+    if isinstance(layout, TLRLayout):
+        factors = random_matrix(layout, exact, device)[1:]
+    elif isinstance(layout, BlastLayout):
+        factors = random_blast(layout, exact, device)
+    else:
+        factors = [torch.randn(layout.shape, dtype=exact, device=device) / math.sqrt(layout.shape[1])]
+    without_headroom = type("WholeRange", (type(codec),), {"headroom": 1.0})(**asdict(codec))
+    return Weight.encode(layout, factors, without_headroom, dtype)._replace(codec=codec)

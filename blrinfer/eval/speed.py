@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, DynamicCache
 from blrinfer.compat import recompile_limit
 from blrinfer.errors import BlrinferError
 from blrinfer.eval.timing import time_in_turn
-from blrinfer.kernels.dispatch import requested_backend
+from blrinfer.kernels.backends import requested_backend
 from blrinfer.models.checkpoint.load import load_to_run, require
 from blrinfer.models.devices import pick_device
 from blrinfer.models.graphs import replaying, static_cache

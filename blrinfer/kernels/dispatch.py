@@ -1,232 +1,248 @@
-"""Choosing a back end for each stage of a layer, once for each device, type and range of token counts."""
+"""The list of kernels, and the choice among them: once for each layer, device, type and range of token counts.
 
-import json
-import os
-from collections.abc import Callable
-from functools import cache, lru_cache
-from importlib.util import find_spec
-from typing import NamedTuple
+The first kernel that takes the whole layer runs it. Otherwise each stage gets the first that takes it. If the list has
+none that reads the weight's codec, the factors are decoded for each call and the choice is made again for floats.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from blrinfer.errors import BlrinferError
+from blrinfer.formats.codecs import FLOAT, Codec, Fp8, Int4, Int8
 from blrinfer.formats.layout import round_up
 from blrinfer.formats.tlr import TLRLayout
 from blrinfer.kernels import reference, tuning
-from blrinfer.kernels.grouped import GroupedStage
-from blrinfer.kernels.launch import Variant
-from blrinfer.kernels.plan import Stage, stages
-from blrinfer.kernels.tables import Placed, place
-from blrinfer.kernels.tuning import Config, HopperConfig, MonarchConfig, PortableConfig, StepConfig
+from blrinfer.kernels.backends import BACKENDS, card_of, obstacle_to, requested_backend
+from blrinfer.kernels.blast.layer import BlastLayer
+from blrinfer.kernels.cublas.grouped import GroupedStage
+from blrinfer.kernels.launch import LayerKernel, StageKernel, Variant, vector_ready
+from blrinfer.kernels.plan import Plan
+from blrinfer.kernels.tuning import MonarchConfig, PortableConfig, Request
 
-BACKENDS = ("auto", "triton", "triton-portable", "cublas", "torch")
-HALF_TYPES = (torch.bfloat16, torch.float16)
-WORKSPACE_BYTES = 256 * 2**20
-
-# Activations are contiguous, and may have any leading dimensions.
-StageKernel = Callable[[Tensor, Tensor, Tensor | None, Tensor, Tensor], None]  # source, factor, bias, target, table
-LayerKernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, Tensor, Tensor, Tensor], None]
+# By exact class: a subclass may pack its levels in another way.
+_CODES = (Int8, Fp8, Int4)
 
 
-class Card(NamedTuple):
-    """What the choice of kernel depends on."""
+class Kernel(NamedTuple):
+    name: str  # for reports alone
+    family: str  # as in BACKENDS
+    rule: Callable[[Request], Any]  # returns a configuration, or a string that says why the kernel declines
+    bind: Callable[[Request, Any], Any]  # returns the LayerKernel or StageKernel in that configuration
+    codecs: tuple[type[Codec], ...] = (Codec,)
+    whole_layer: bool = False
+    rounds_source: bool = False  # to fp8, which costs accuracy
 
-    major: int
-    processors: int
+    def configure(self, request: Request) -> Any:
+        """Return the configuration in which this kernel takes the request, or a string that says why it does not."""
+        if self.family not in BACKENDS[request.backend]:
+            return f"BLRINFER_BACKEND={request.backend} does not allow it"
+        if type(request.codec) not in self.codecs:
+            return f"it does not read {request.codec.name}"
+        return obstacle_to(self.family, *request.variant[:2]) or self.rule(request)
 
 
 class Route(NamedTuple):
-    """Each stage's back end by name, and the call of both: (source, inner, outer, bias, middle, target, table)."""
+    """The kernels that run a layer, each stage's name for reports, and the call of them all."""
 
-    names: tuple[str, str]
+    kernels: tuple[Kernel, ...]
+    names: tuple[str, ...]
     run: LayerKernel
 
-
-@cache
-def card_of(device: torch.device) -> Card | None:
-    if device.type != "cuda" or torch.version.hip:
-        return None
-    properties = torch.cuda.get_device_properties(device)
-    return Card(properties.major, properties.multi_processor_count)
+    @property
+    def rounds_source(self) -> bool:
+        return any(kernel.rounds_source for kernel in self.kernels)
 
 
-def requested_backend() -> str:
-    name = os.environ.get("BLRINFER_BACKEND") or "auto"
-    if name not in BACKENDS:
-        raise BlrinferError(f"BLRINFER_BACKEND is {name!r}; it must be one of {', '.join(BACKENDS)}")
-    return name
+# Triton is slow to import and exists on Linux alone, so its kernels are imported as they are bound.
+def _blast(request: Request, _: None) -> LayerKernel:
+    from blrinfer.kernels.blast.kernel import BlastKernels
+
+    return BlastLayer(request, BlastKernels(request))
 
 
-def obstacle_to(
-    backend: str, device: torch.device, dtype: torch.dtype, triton_types: tuple[torch.dtype, ...] = HALF_TYPES
-) -> str | None:
-    """Why a back end cannot run, or None if it can."""
-    card = card_of(device)
-    if backend == "torch":
-        return None
-    if card is None:
-        return f"it needs an NVIDIA GPU, and the tensors are on {device}"
-    if backend == "cublas":
-        return None
-    if find_spec("triton") is None:
-        return "Triton is not installed"
-    if card.major < 8:
-        return "it needs a GPU of compute capability 8.0 or later"
-    if dtype not in triton_types:
-        names = " or ".join(str(kind).removeprefix("torch.") for kind in triton_types)
-        return f"it needs {names}, and the tensors are {dtype}"
-    return None
-
-
-def in_turn(first: StageKernel, second: StageKernel) -> LayerKernel:
-    def run(x: Tensor, inner: Tensor, outer: Tensor, bias: Tensor | None, z: Tensor, y: Tensor, table: Tensor) -> None:
-        first(x, inner, None, z, table)
-        second(z, outer, bias, y, table)
-
-    return run
-
-
-def _on_matrices(stage: Stage, kernel: StageKernel) -> StageKernel:
-    def run(source: Tensor, factor: Tensor, bias: Tensor | None, target: Tensor, table: Tensor) -> None:
-        tokens = source.shape[:-1].numel()
-        kernel(source.view(tokens, stage.source_width), factor, bias, target.view(tokens, stage.target_width), table)
-
-    return run
-
-
-def stage_kernel(
-    placed: Placed, config: Config, overlap: bool, variant: Variant, interleave: bool = False
-) -> tuple[str, StageKernel]:
-    stage = placed.stage
-    if config is None:
-        return "torch", _on_matrices(stage, lambda *tensors: reference.run(stage, *tensors[:4]))
-    # Imported here, because Triton is slow to import and exists on Linux alone.
-    if isinstance(config, PortableConfig):
-        from blrinfer.kernels.portable import PortableStage
-
-        return "triton" if overlap else "triton-portable", PortableStage(placed, config, overlap, variant, interleave)
-
-    if isinstance(config, StepConfig):
-        from blrinfer.kernels.step import StepStage
-
-        return "triton", StepStage(placed, config, overlap, variant)
-
-    from blrinfer.kernels.hopper.stage import HopperStage
-
-    card = card_of(variant.device)
-    assert card is not None
-    return "triton-hopper", HopperStage(placed, config, card.processors, variant)
-
-
-def then_interleaved(layout: TLRLayout, route: Route, hopper: bool, variant: Variant) -> Route:
-    """The route, which adds no bias, and after it a pass that puts the outputs in their order and adds it."""
-
-    def in_torch(source: Tensor, bias: Tensor | None, target: Tensor) -> None:
-        target.copy_(layout.in_output_order(source) if bias is None else layout.in_output_order(source) + bias)
-
-    interleave: Callable[[Tensor, Tensor | None, Tensor], None] = in_torch
-    if any(name.startswith("triton") for name in route.names):
-        from blrinfer.kernels.interleave import Interleaver
-
-        interleave = Interleaver(len(layout.heights), layout.heights[0], hopper, variant)
-
-    def run(x: Tensor, inner: Tensor, outer: Tensor, bias: Tensor | None, z: Tensor, y: Tensor, table: Tensor) -> None:
-        route.run(x, inner, outer, None, z, by_rows := torch.empty_like(y), table)
-        interleave(by_rows, bias, y)
-
-    return Route(route.names, run)
-
-
-def fused_route(layout: TLRLayout, config: MonarchConfig, variant: Variant) -> Route:
+def _fused_monarch(request: Request, config: MonarchConfig) -> LayerKernel:
     from blrinfer.kernels.hopper.monarch import MonarchLayer
 
-    kernel = MonarchLayer(layout, config, variant._replace(bias=False) if layout.interleaved else variant)
-    route = Route(("triton-fused", "triton-fused"), kernel)
-    return then_interleaved(layout, route, True, variant) if layout.interleaved else route
+    return MonarchLayer(request, config)
 
 
-def route_for(plan: "Plan", configs: tuple[Config, Config], hopper: bool, variant: Variant) -> Route:
-    """`hopper` allows what only that card can do. A stage without a configuration runs in plain torch."""
-    interleaved, last = plan.layout.interleaved, configs[1]
+def _hopper_layer(request: Request, configs: Any) -> LayerKernel:
+    from blrinfer.kernels.hopper.stage import hopper_layer
+
+    return hopper_layer(request, configs)
+
+
+def _hopper(request: Request, config: Any) -> StageKernel:
+    from blrinfer.kernels.hopper.stage import bind_stage
+
+    return bind_stage(request, config)
+
+
+def _unpacked(request: Request, config: Any) -> StageKernel:
+    kernel, decode = _hopper(request._replace(codec=FLOAT), config), _decoder(request, request.placed.stage.factor)
+    return lambda source, factor, *rest: kernel(source, decode(factor), *rest)
+
+
+def _step(request: Request, config: Any) -> StageKernel:
+    from blrinfer.kernels.portable.step import StepStage
+
+    return StepStage(request, config)
+
+
+def _portable(request: Request, config: PortableConfig) -> StageKernel:
+    from blrinfer.kernels.portable.kernel import PortableStage
+
+    return PortableStage(request, config)
+
+
+def _cublas(request: Request, _: None) -> StageKernel:
+    return partial(reference.on_matrices, GroupedStage(request.placed), request.placed.stage)
+
+
+def _torch(request: Request, _: None) -> StageKernel:
+    return partial(reference.on_matrices, reference.run, request.placed.stage)
+
+
+_IN_FP8 = "triton-hopper on fp8 tensor cores"
+KERNELS = {
+    "blast": Kernel("blast-{triton}", "triton", partial(tuning.blast, most_blocks=32), _blast, whole_layer=True),
+    "blast-cublas": Kernel("blast-torch", "cublas", tuning.blast, BlastLayer, whole_layer=True),
+    "blast-torch": Kernel("blast-torch", "torch", tuning.blast, BlastLayer, whole_layer=True),
+    "fused-monarch": Kernel("triton-fused", "hopper", tuning.fused_monarch, _fused_monarch, whole_layer=True),
+    "overlapped": Kernel("triton-hopper", "hopper", tuning.overlapped, _hopper_layer, whole_layer=True),
+    "fp8-once": Kernel(_IN_FP8, "hopper", tuning.fp8_once, _hopper_layer, (Fp8,), whole_layer=True, rounds_source=True),
+    "fp8": Kernel(_IN_FP8, "hopper", tuning.fp8_tensor_cores, _hopper, (Fp8,), rounds_source=True),
+    "fp8-unpacked": Kernel("triton-hopper after unpacking fp8", "hopper", tuning.fp8_unpacked, _unpacked, (Fp8,)),
+    "step-on-codes": Kernel("{triton} on {codec}", "triton", tuning.step_on_codes, _step, _CODES),
+    "portable-on-codes": Kernel("{triton} on {codec}", "triton", tuning.portable_on_codes, _portable, _CODES),
+    "step": Kernel("triton", "hopper", tuning.step, _step),
+    "hopper": Kernel("triton-hopper", "hopper", tuning.hopper, _hopper),
+    "portable": Kernel("{triton}", "triton", tuning.portable, _portable),
+    "cublas": Kernel("cublas", "cublas", tuning.cublas, _cublas),
+    "torch": Kernel("torch", "torch", lambda _: None, _torch),
+}
+
+Choice = tuple[Kernel, Any]  # with its configuration
+
+
+def _first(request: Request, whole_layer: bool) -> Choice | None:
+    answers = ((kernel, kernel.configure(request)) for kernel in KERNELS.values() if kernel.whole_layer == whole_layer)
+    return next((answer for answer in answers if not isinstance(answer[1], str)), None)
+
+
+def choose(request: Request) -> list[Choice]:
+    """Return one kernel for the whole layer, or one for each stage, or none if some stage has no taker."""
+    if whole := _first(request, True):
+        return [whole]
+    found = [_first(request._replace(number=number), False) for number in range(len(request.plan.stages))]
+    return list(filter(None, found)) if all(found) else []
+
+
+def in_turn(plan: Plan, kernels: Sequence[StageKernel]) -> LayerKernel:
+    """Return the call of one kernel for each stage. The last adds the bias."""
+    *leading, (last, final, own) = ((n, kernel, plan.stages[n].stage.factor) for n, kernel in enumerate(kernels))
+
+    def run(buffers: Sequence[Tensor], factors: Sequence[Any], bias: Tensor | None, table: Tensor) -> None:
+        for number, kernel, factor in leading:
+            kernel(buffers[number], factors[factor], None, buffers[number + 1], table)
+        final(buffers[last], factors[own], bias, buffers[-1], table)
+
+    return run
+
+
+def _then_interleaved(request: Request, route: Route) -> Route:
+    """Follow a route, which adds no bias, by a pass that puts the outputs in their order and adds it."""
+    layout = cast(TLRLayout, request.plan.layout)
+    interleave: Callable[[Tensor, Tensor | None, Tensor], None] = partial(reference.interleave, layout)
+    if any(kernel.family in BACKENDS["triton"] for kernel in route.kernels):
+        from blrinfer.kernels.portable.interleave import Interleaver
+
+        interleave = Interleaver(len(layout.heights), layout.heights[0], request.hopper, request.variant)
+
+    def run(buffers: Sequence[Tensor], factors: Sequence[Any], bias: Tensor | None, table: Tensor) -> None:
+        route.run((*buffers[:-1], by_rows := torch.empty_like(buffers[-1])), factors, None, table)
+        interleave(by_rows, bias, buffers[-1])
+
+    return route._replace(run=run)
+
+
+def bind(request: Request, choices: Sequence[Choice]) -> Route:
+    """Return the route that runs the layer on these kernels."""
+    plan, (kernels, configs) = request.plan, zip(*choices, strict=True)
     # Storing outputs one by one costs a decode step less than another launch.
-    if interleaved and not (isinstance(last, PortableConfig) and last.block_m <= tuning.DECODE_TOKENS):
-        route = _both_stages(plan, configs, hopper, variant._replace(bias=False), False)
-        return then_interleaved(plan.layout, route, hopper, variant)
-    return _both_stages(plan, configs, hopper, variant, interleaved)
+    in_place = kernels[-1] is KERNELS["portable"] and configs[-1].block_m <= tuning.DECODE_TOKENS
+    plain = request._replace(variant=request.variant._replace(bias=False))
+    last = plain if plan.interleaved and not in_place else request._replace(interleave=plan.interleaved)
+    triton = "triton" if request.hopper else "triton-portable"
+    names = tuple(kernel.name.format(triton=triton, codec=request.codec.name) for kernel in kernels)
+    if kernels[0].whole_layer:
+        route = Route(kernels, names * len(plan.factor_shapes), kernels[0].bind(last, configs[0]))
+    else:
+        requests = [own._replace(number=n) for n, own in enumerate([plain] * (len(choices) - 1) + [last])]
+        bound = [kernel.bind(own, config) for own, (kernel, config) in zip(requests, choices, strict=True)]
+        route = Route(kernels, names, in_turn(plan, bound))
+    return _then_interleaved(request, route) if plan.interleaved and not in_place else route
 
 
-def _both_stages(
-    plan: "Plan", configs: tuple[Config, Config], hopper: bool, variant: Variant, interleave: bool
-) -> Route:
-    first_name, first = stage_kernel(plan.first, configs[0], hopper, variant._replace(bias=False))
-    second_name, second = stage_kernel(plan.second, configs[1], hopper, variant, interleave)
-    if isinstance(configs[0], HopperConfig) and configs[0].overlap:
-        from blrinfer.kernels.hopper.stage import HopperStage, overlapped
+def _decoder(request: Request, factor: int) -> Callable[[Any], Tensor]:
+    """Return a function from the stored tensors of the numbered factor to its values."""
+    codec: Any = request.plan.codec
+    count = math.prod(shape := request.plan.factor_shapes[factor])
+    if "triton" in BACKENDS[request.backend] and not obstacle_to("triton", *request.variant[:2]):
+        from blrinfer.kernels.quantized.kernel import RUN, Unpacker
 
-        assert isinstance(first, HopperStage) and isinstance(second, HopperStage)
-        return Route((first_name, second_name), overlapped(first, second))
-    return Route((first_name, second_name), in_turn(first, second))
-
-
-class Plan:
-    """A layout's stages, its table, and the kernels chosen for it so far."""
-
-    def __init__(self, layout: TLRLayout, turned: bool = False) -> None:
-        self.layout = layout
-        self.table: list[int] = []
-        self.first, self.second = (place(stage, self.table) for stage in stages(layout, turned))
-        self.rank = self.first.stage.target_width
-        self.built: set[Variant] = set()
-        self._routes: dict[tuple[object, ...], Route] = {}
-
-    def new_table(self, device: torch.device | str) -> Tensor:
-        return torch.tensor(self.table, dtype=torch.int64, device=device)
-
-    def run_length(self, itemsize: int) -> int:
-        """The most tokens that go through both stages together, which bounds the intermediate."""
-        return max(1, WORKSPACE_BYTES // (max(1, self.rank) * itemsize * 1024)) * 1024
-
-    def choose(self, tokens: int, backend: str, variant: Variant) -> Route:
-        card, both = card_of(variant.device), (self.first, self.second)
-        obstacle = obstacle_to(backend.replace("auto", "triton"), variant.device, variant.dtype)
-        if obstacle and backend != "auto":
-            raise BlrinferError(f"BLRINFER_BACKEND={backend} cannot run: {obstacle}")
-        if backend == "cublas":
-            kernels = (_on_matrices(placed.stage, GroupedStage(placed, variant.dtype)) for placed in both)
-            route = Route(("cublas", "cublas"), in_turn(*kernels))
-            return then_interleaved(self.layout, route, False, variant) if self.layout.interleaved else route
-        if backend == "torch" or obstacle or card is None or not self.rank:
-            return route_for(self, (None, None), False, variant)
-        hopper = card.major == 9 and backend != "triton-portable"
-        plain_panels = not self.second.stage.by_width
-        if hopper and plain_panels and (fused := tuning.monarch_config(self.layout, tokens, card.processors)):
-            return fused_route(self.layout, fused, variant)
-        if hopper and variant not in self.built:
-            from blrinfer.kernels.hopper.stage import build_all
-
-            plain = variant._replace(bias=False)
-            build_all([(self.first, plain), (self.second, plain if self.layout.interleaved else variant)])
-            self.built.add(variant)
-        return route_for(
-            self, tuning.configs(*both, tokens, card.processors, hopper, backend == "auto"), hopper, variant
-        )
-
-    def route(self, tokens: int, device: torch.device, dtype: torch.dtype, bias: bool) -> Route:
-        key = (
-            round_up(tokens, 1 if tokens <= 8 else 16 if tokens <= 128 else 128),
-            requested_backend(),
-            device,
-            dtype,
-            bias,
-        )
-        found = self._routes.get(key)
-        if found is None:
-            found = self._routes[key] = self.choose(key[0], key[1], Variant(device, dtype, bias))
-        return found
+        if type(codec) in _CODES and count and codec.group_size(count) % RUN == 0:
+            return Unpacker(codec, shape, request.variant)
+    return lambda stored: vector_ready(codec.decode(stored, shape))
 
 
-@lru_cache(maxsize=8192)
-def plan_for(key: str) -> Plan:
-    """The plan of the layout whose `TLRLayout.key` is given."""
-    return Plan(TLRLayout.from_record(json.loads(key)))
+def _after_decoding(request: Request, route: Route) -> Route:
+    decoders = [(n, _decoder(request, n)) for n in reversed(range(len(request.plan.factor_shapes)))]  # inner first
+
+    def run(buffers: Sequence[Tensor], factors: Sequence[Any], bias: Tensor | None, table: Tensor) -> None:
+        route.run(buffers, [decode(factors[n]) for n, decode in decoders][::-1], bias, table)
+
+    return Route(route.kernels, tuple(f"{name} after unpacking {request.plan.codec.name}" for name in route.names), run)
+
+
+def request_for(plan: Plan, tokens: int, backend: str, variant: Variant) -> Request:
+    hopper = "hopper" in BACKENDS[backend] and not obstacle_to("hopper", *variant[:2])
+    return Request(plan, plan.codec, tokens, backend, variant, card_of(variant.device).processors, hopper)
+
+
+@lru_cache(maxsize=2**16)
+def _route(plan: Plan, tokens: int, backend: str, device: torch.device, dtype: torch.dtype, bias: bool) -> Route:
+    families = BACKENDS[backend]
+    if obstacle := obstacle_to(families[-1], device, dtype):
+        raise BlrinferError(f"BLRINFER_BACKEND={backend} cannot run: {obstacle}")
+    empty = "triton" in families and not plan.layout.values  # a Triton kernel would have no program to launch
+    request = request_for(plan, tokens, "torch" if empty else backend, Variant(device, dtype, bias))
+    if plan.encoded and (choices := choose(request)):
+        return bind(request, choices)
+    request = request._replace(codec=FLOAT)
+    if not (choices := choose(request)):
+        raise BlrinferError(f"BLRINFER_BACKEND={backend} cannot run: {_reasons(request)}")
+    if request.hopper and plan.stages and choices[0][0] is not KERNELS["fused-monarch"]:
+        from blrinfer.kernels.hopper.stage import build_all
+
+        build_all(plan, request.variant)
+    return _after_decoding(request, bind(request, choices)) if plan.encoded else bind(request, choices)
+
+
+def _reasons(request: Request) -> str:
+    """Return why each kernel that the back end allows declines the layer or one of its stages."""
+    stages = [request._replace(number=number) for number in range(len(request.plan.stages))]
+    allowed = {name: kernel for name, kernel in KERNELS.items() if kernel.family in BACKENDS[request.backend]}
+    answers = ((n, k.configure(own)) for n, k in allowed.items() for own in ([request] if k.whole_layer else stages))
+    return "; ".join(dict.fromkeys(f"{answer} ({name})" for name, answer in answers if isinstance(answer, str)))
+
+
+def route_for(plan: Plan, tokens: int, device: torch.device, dtype: torch.dtype, bias: bool) -> Route:
+    """Return the kernels for up to `plan.run_length` tokens. Nearby token counts share a route."""
+    tokens = tokens if tokens <= 8 else round_up(tokens, 16 if tokens <= 128 else 128)
+    return _route(plan, tokens, requested_backend(), device, dtype, bias)

@@ -5,11 +5,19 @@ than a decode kernel runs. The kernels here specialize on their constants alone,
 compiled kernel and call it directly.
 """
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-_NO_HOOKS = (None, None, None)  # a profiler's metadata, and its calls before and after a launch
+from blrinfer.compat import current_raw_stream, launch_compiled
+
+# Activations are contiguous, and may have any leading dimensions. A factor is a tensor, or its codec's tuple of them.
+StageKernel = Callable[[Tensor, Any, Tensor | None, Tensor, Tensor], None]  # source, factor, bias, target, table
+# The input, intermediates and output; the factors, in the layout's order; the bias; the table.
+LayerKernel = Callable[[Sequence[Tensor], Sequence[Any], Tensor | None, Tensor], None]
+
 _compiled: dict[tuple[Any, ...], Any] = {}
 _built: set[tuple[Any, ...]] = set()
 
@@ -20,6 +28,13 @@ class Variant(NamedTuple):
     device: torch.device
     dtype: torch.dtype
     bias: bool
+
+
+def vector_ready(tensor: Tensor) -> Tensor:
+    """Return the tensor contiguous and 16-byte aligned, as a copy only if it is not."""
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 class Launcher:
@@ -45,5 +60,4 @@ class Launcher:
             self.compiled = self.kernel[grid](*args, **self.constants, **self.options)
             _compiled[self._key] = self.compiled
         else:
-            kernel, stream = self.compiled, torch._C._cuda_getCurrentRawStream(device)
-            kernel.run(*grid, 1, stream, kernel.function, kernel.packed_metadata, *_NO_HOOKS, *args, *self._tail)
+            launch_compiled(self.compiled, grid, current_raw_stream(device), *args, *self._tail)

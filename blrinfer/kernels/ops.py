@@ -1,52 +1,126 @@
-"""`x @ W.T + bias` for a weight of any structure and codec."""
+"""`x @ W.T + bias` for a weight of any structure and codec, as one torch operator with a gradient."""
 
+from collections.abc import Sequence
+from functools import partial
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from blrinfer.compat import current_cuda_device
+from blrinfer.errors import BlrinferError
 from blrinfer.formats.blast import BlastLayout
-from blrinfer.formats.quantized import STORAGES, Codes
-from blrinfer.formats.tlr import TLRLayout
-from blrinfer.formats.weight import Weight, parse_key
-from blrinfer.kernels.blast.linear import backend_for, blast_linear
-from blrinfer.kernels.dispatch import plan_for
-from blrinfer.kernels.launch import Variant
-from blrinfer.kernels.linear import tlr_linear
-from blrinfer.kernels.quantized.dispatch import key_of, quantized_plan_for
-from blrinfer.kernels.quantized.linear import quantized_linear
+from blrinfer.kernels import reference
+from blrinfer.kernels.blast import layer as blast
+from blrinfer.kernels.dispatch import route_for
+from blrinfer.kernels.launch import vector_ready
+from blrinfer.kernels.plan import RUN_TOKENS, plan_for
 
-_keys: dict[str, str] = {}
+_GRADIENTS: dict[type, Any] = {BlastLayout: blast.gradients}  # for structures that have no stages in a plan
 
 
-def _plan(key: str) -> Any:
-    layout, codec = parse_key(key)
-    if not isinstance(layout, TLRLayout):
-        return None
-    if codec.name not in STORAGES:
-        _keys[key] = layout.key
-        return plan_for(layout.key)
-    _keys[key] = key_of(layout, STORAGES[codec.name]) if codec.quantized else layout.key
-    return (quantized_plan_for if codec.quantized else plan_for)(_keys[key])
+def _run(x: Tensor, tensors: list[Tensor], bias: Tensor | None, table: Tensor, key: str) -> Tensor:
+    # A decode step without a CUDA graph waits for this function, so the usual path makes no views and few calls.
+    plan, device, dtype, shape = plan_for(key), x.device, x.dtype, [*x.shape]
+    if x.is_cuda and device.index != current_cuda_device():
+        with torch.cuda.device(device):
+            return _run(x, tensors, bias, table, key)
+    out_features, in_features = plan.shape
+    if shape[-1] != in_features:
+        raise BlrinferError(f"the input has {shape[-1]} features, and the layer takes {in_features}")
+    # The kernels follow the table without looking at the tensors' sizes.
+    factors: list[Any] = []
+    for tensor, (floating, size) in zip((*tensors, bias), plan.sizes, strict=True):
+        if tensor is not None and (tensor.device != device or (floating and tensor.dtype is not dtype)):
+            raise BlrinferError(f"the input is {dtype} on {device}, the layer {tensor.dtype} on {tensor.device}")
+        if tensor is not None and (count := tensor.numel() if floating else tensor.nbytes) != size:
+            unit = "values" if floating else "bytes of codes"
+            raise BlrinferError(f"the layer has a tensor of {count} {unit} where its ranks need {size}")
+        factors.append(None if tensor is None else vector_ready(tensor))
+    if table.device != device or table.numel() != len(plan.table):
+        found = f"{table.numel()} entries on {table.device}"
+        raise BlrinferError(f"the kernel metadata has {found}; this layer needs {len(plan.table)} on {device}")
+    x, bias, shape[-1] = vector_ready(x), factors.pop(), out_features
+    if plan.encoded:
+        factors = plan.by_factor(factors)
+    tokens = x.numel() // in_features
+    length = tokens if tokens <= RUN_TOKENS else min(tokens, plan.run_length(dtype.itemsize))
+    # Each call has its own intermediates from torch's allocator, so threads and streams share nothing.
+    buffers = [x, y := x.new_empty(shape)]
+    for width in plan.intermediates:
+        buffers.insert(-1, x.new_empty((length, width)))
+    if tokens > length:
+        for rows, out in zip(x.view(tokens, -1).split(length), y.view(tokens, -1).split(length), strict=True):
+            part = (rows, *(middle[: len(rows)] for middle in buffers[1:-1]), out)
+            route_for(plan, len(rows), device, dtype, bias is not None).run(part, factors, bias, table)
+    elif tokens:
+        route_for(plan, tokens, device, dtype, bias is not None).run(buffers, factors, bias, table)
+    return y
 
 
-def new_table(key: str) -> Tensor:
-    return plan.new_table("cpu") if (plan := _plan(key)) else torch.empty(0, device="cpu")
+_operator = torch.library.custom_op("blrinfer::linear", _run, mutates_args=())
 
 
-def kernel_names(key: str, tokens: int, device: torch.device, dtype: torch.dtype, bias: bool) -> tuple[str, ...]:
-    if isinstance(layout := parse_key(key)[0], BlastLayout):
-        return (f"blast-{backend_for(layout, Variant(device, dtype, bias))}",) * 2
-    return (plan := _plan(key)).route(min(tokens, plan.run_length(dtype.itemsize)), device, dtype, bias).names
+@_operator.register_fake
+def _output_like(x: Tensor, tensors: list[Tensor], bias: Tensor | None, table: Tensor, key: str) -> Tensor:
+    return x.new_empty((*x.shape[:-1], plan_for(key).shape[0]))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[0], *inputs[1])
+    ctx.key = inputs[-1]
+
+
+def _backward(ctx: Any, grad: Tensor, needs: Sequence[Any] | None = None) -> tuple[Any, ...]:
+    """Return the gradients. Factors are decoded and intermediates computed again, since they can be large to keep."""
+    (x, *tensors), plan = ctx.saved_tensors, plan_for(ctx.key)
+    for_x, for_tensors, for_bias = needs or ctx.needs_input_grad[:3]
+    factors, wanted, grad = tensors, for_tensors, grad.reshape(-1, grad.shape[-1])
+    if plan.encoded:
+        with torch.enable_grad():
+            # A view takes the gradient in place of a parameter, whose hooks would otherwise run twice.
+            tensors = [t.view_as(t) if own else t.detach() for t, own in zip(tensors, for_tensors, strict=True)]
+            factors = list(map(plan.codec.decode, plan.by_factor(tensors), plan.factor_shapes))
+        wanted = [factor.requires_grad for factor in factors]
+    gradients = _GRADIENTS.get(type(plan.layout), reference.gradients)
+    x_grad, grads = gradients(plan, x.reshape(-1, x.shape[-1]), factors, grad, for_x, wanted)
+    if plan.encoded:
+        outputs, leaves = list(compress(factors, wanted)), list(compress(tensors, for_tensors))
+        chained = partial(torch.autograd.grad, create_graph=torch.is_grad_enabled())
+        found = iter(chained(outputs, leaves, list(compress(grads, wanted))) if leaves else ())
+        grads = [next(found) if own else None for own in for_tensors]
+    return x_grad.reshape(x.shape) if for_x else None, grads, grad.sum(0) if for_bias else None, None, None
+
+
+_operator.register_autograd(_backward, setup_context=_save)
+
+
+class _Eager(torch.autograd.Function):
+    """The operator's gradient outside a trace. Torch's own wrapper takes long to flatten the list of tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, table: Tensor, key: str, *tensors: Tensor) -> Tensor:
+        _save(ctx, inputs := (x, list(tensors), bias, table, key), output := _operator(*inputs))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
+        for_x, for_bias, _, _, *for_tensors = ctx.needs_input_grad
+        x_grad, grads, *others = _backward(ctx, grad, (for_x, for_tensors, for_bias))
+        return x_grad, *others, *grads
 
 
 def linear(x: Tensor, tensors: list[Tensor], bias: Tensor | None, table: Tensor, key: str) -> Tensor:
-    if len(tensors) == 3:
-        return blast_linear(x, tensors[0], tensors[1], tensors[2], bias)
-    if key not in _keys:
-        _plan(key)
-    if _keys[key][0] == "{" and len(tensors) > 2:
-        tensors = Weight.from_tensors(*parse_key(key), tensors).factors()
-    if len(tensors) == 2:
-        return tlr_linear(x, tensors[0], tensors[1], bias, table, _keys[key])
-    return quantized_linear(x, Codes(*tensors[:2]), Codes(*tensors[2:]), bias, table, _keys[key])
+    """Multiply x [..., in] by the weight that has these `tensors` and this `key`. `table` is its plan's."""
+    kind = "cuda" if x.is_cuda else x.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind) and x.dtype != torch.float64:
+        dtype = torch.get_autocast_dtype(kind)
+        x, bias = x.to(dtype), None if bias is None else bias.to(dtype)
+        tensors = [tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in tensors]
+    if torch.compiler.is_compiling() or type(x) is not Tensor or kind == "meta":
+        return _operator(x, tensors, bias, table, key)
+    if torch.is_grad_enabled():
+        return _Eager.apply(x, bias, table, key, *tensors)
+    # With nothing to record or trace, torch's dispatcher would only add to the host time of a decode step.
+    return _run(x, tensors, bias, table, key)

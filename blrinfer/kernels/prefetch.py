@@ -13,7 +13,7 @@ def prefetch(pointers: tl.tensor) -> None:
 
 @triton.jit
 def prefetch_run(start: tl.tensor, size: tl.tensor) -> None:
-    """That many bytes, in one request of one thread. It needs Hopper, and leaves out ends that are not aligned."""
+    """Prefetch `size` bytes, less any unaligned ends, in one request of one thread. It needs Hopper."""
     first = (start.to(tl.int64) + 15) // 16 * 16
     size = ((start.to(tl.int64) + size - first) // 16 * 16).to(tl.int32)
     tl.inline_asm_elementwise(

@@ -1,20 +1,40 @@
 """The kernels' configurations, and the rules that choose one. Nothing is tuned at run time.
 
+A rule takes a `Request`, and returns its kernel's configuration or, as a string, the reason why the kernel declines.
 `kernels/tune.py` times every candidate and shows how far each rule's choice is from the best.
 """
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from blrinfer.formats.quantized import Storage
+from blrinfer.formats.blast import BlastLayout
+from blrinfer.formats.codecs import Codec, ScalarCodec
 from blrinfer.formats.tlr import TLRLayout
-from blrinfer.kernels.plan import Stage
-from blrinfer.kernels.tables import Placed
+from blrinfer.kernels.launch import Variant
+from blrinfer.kernels.plan import Placed, Plan, Stage
 
 HOPPER_BLOCK_M = 128
 DECODE_TOKENS = 16
+
+
+class Request(NamedTuple):
+    """What a kernel is asked to run: one stage of a layer, or all of it."""
+
+    plan: Plan
+    codec: Codec  # in which the kernel gets the factors: the plan's, or FLOAT once they are decoded
+    tokens: int
+    backend: str
+    variant: Variant
+    processors: int
+    hopper: bool  # whether kernels may use what only that card can do
+    number: int = 0  # of the stage
+    interleave: bool = False  # whether the stage stores interleaved outputs in their places
+
+    @property
+    def placed(self) -> Placed:
+        return self.plan.stages[self.number]
 
 
 class PortableConfig(NamedTuple):
@@ -33,7 +53,7 @@ class HopperConfig(NamedTuple):
 
     @property
     def chunks(self) -> int:
-        """What a slot of the ring holds. Each value is a kernel of its own."""
+        """The chunks that a slot of the ring holds. Each value is a kernel of its own."""
         return 4 if self.width > 2 else int(self.width)
 
     @property
@@ -71,8 +91,7 @@ class MonarchConfig(NamedTuple):
         return 16 if self.rank % 32 else 32
 
 
-Config = StepConfig | PortableConfig | HopperConfig | None  # None is plain torch
-
+_CUBLAS_IS_FASTER = "one call of cuBLAS is faster"
 _SQUARE = PortableConfig(64, 64, 64, 4, 5, 1, 512)
 _NARROW = PortableConfig(64, 32, 128, 4, 4, 1, 1024)
 
@@ -82,7 +101,7 @@ def _blocks(stage: Stage, tokens: int, config: PortableConfig) -> int:
 
 
 def portable_config(stage: Stage, tokens: int, processors: int) -> PortableConfig:
-    """The widest block that still gives most multiprocessors one. All fit in 99 KB of shared memory."""
+    """Return the widest block that still gives most multiprocessors one. All fit in 99 KB of shared memory."""
     if tokens <= DECODE_TOKENS and stage.by_width:
         ladder = [
             # Monarch's first stage has many columns, and too little depth to share among warps.
@@ -110,20 +129,8 @@ def portable_config(stage: Stage, tokens: int, processors: int) -> PortableConfi
     return next(config for config, share in ladder if _blocks(stage, tokens, config) >= share * processors)
 
 
-def code_config(stage: Stage, storage: Storage, tokens: int, processors: int) -> StepConfig | PortableConfig:
-    """For a stage that unpacks its codes as it goes."""
-    if tokens > 2 or stage.granule < 64:
-        return portable_config(stage, tokens, processors)._replace(prefetch=0)
-    # The threads that share a column should each have one or two runs of 16 bytes.
-    runs = stage.values * storage.bits // (128 * max(1, sum(p.width for p in stage.fused if p.depth)))
-    if runs >= 100:
-        return StepConfig(4, 128)
-    wide = stage.target_width > 64 * processors
-    return StepConfig(16, 32 if runs > 48 else 16) if wide else StepConfig(4, 64) if runs > 24 else StepConfig(8, 32)
-
-
 def row_group(row_blocks: int, overlap: bool) -> int:
-    """Token blocks that take each job together. Their inputs should stay in the L2 cache for the next job."""
+    """Return how many token blocks take each job together. Their inputs should stay in L2 for the next job."""
     groups = max(2, -(-row_blocks // 16)) if overlap else -(-row_blocks // 32)
     return -(-row_blocks // groups)
 
@@ -141,7 +148,7 @@ def _job_times(placed: Placed, config: HopperConfig) -> np.ndarray:
 
 
 def predicted_time(placed: Placed, config: HopperConfig, tokens: int, processors: int) -> float:
-    """The time of the multiprocessor that ends last, when items are dealt out as the kernel deals them."""
+    """Return the time of the multiprocessor that ends last, when items are dealt out as the kernel deals them."""
     times, row_blocks = _job_times(placed, config), -(-tokens // HOPPER_BLOCK_M)
     group = row_group(row_blocks, config.overlap)
     parts = [times.repeat(min(group, row_blocks - first)) for first in range(0, row_blocks, group)]
@@ -158,37 +165,8 @@ def best_jobs(placed: Placed, tokens: int, processors: int) -> HopperConfig:
     return min(map(HopperConfig, placed.jobs), key=lambda c: predicted_time(placed, c, tokens, processors))
 
 
-def hopper_config(placed: Placed, tokens: int, processors: int) -> HopperConfig | PortableConfig:
-    stage = placed.stage
-    # The Hopper kernel's narrowest jobs are 128 tokens by one chunk, and too few of those leave the card idle.
-    if tokens > 64 and _items(placed, 1, tokens) > processors // 5:
-        return best_jobs(placed, tokens, processors)
-    config = portable_config(stage, tokens, processors)
-    # Few blocks need the larger shared memory to keep enough loads in flight. It leaves no room for the next kernel
-    # to start beside them, which counts for more in a small stage.
-    if config.block_m == 64 and _blocks(stage, tokens, config) <= processors and stage.values > 5e6:
-        return config._replace(block_k=2 * config.block_k)
-    return config
-
-
-def monarch_config(layout: TLRLayout, tokens: int, processors: int) -> MonarchConfig | None:
-    """Where one kernel for both stages can run and pays."""
-    tile, (rows, columns) = layout.tiles[0], layout.grid
-    rank, alike = tile.stored_rank, {(t.height, t.width, t.stored_rank, t.kind) for t in layout.tiles}
-    if len(alike) > 1 or tile.kind != "low-rank" or min(rows, columns) == 1:
-        return None
-    if rank > 128 or rank % 16 or tile.height % 8 or tile.width % 8:
-        return None
-    block_n = 256 if tile.height > 128 else 128
-    if tile.height > 2 * block_n:  # each block of outputs repeats the first product
-        return None
-    if rows * -(-tile.height // block_n) * -(-tokens // HOPPER_BLOCK_M) < 0.6 * processors:
-        return None
-    return MonarchConfig(rank, block_n, 4, 2 if rank <= 96 else 1)
-
-
 def _is_narrow_and_deep(stage: Stage) -> bool:
-    """Blocks of 16 columns, the least for tensor cores, would leave much of the card idle."""
+    """Return whether blocks of 16 columns, the least for tensor cores, would leave much of the card idle."""
     return stage.inner and stage.granule == 64 and 1024 * stage.target_width <= stage.values <= 3.5e6
 
 
@@ -196,54 +174,136 @@ def _is_one_gemm(stage: Stage) -> bool:
     return len(stage.joined) == 1 and stage.joined[0].depth > 0
 
 
-def _prefers_cublas(placed: Placed, tokens: int, processors: int, hopper: bool) -> bool:
-    """One GEMM, plain or batched, goes to cuBLAS, which can split a long depth and has more shapes of block."""
-    if placed.stage.uniform and not (hopper and placed.jobs):
+def _prefers_cublas(request: Request) -> bool:
+    """Return whether to leave one GEMM, plain or batched, to cuBLAS, which splits long depths and has more blocks."""
+    placed, tokens, processors = request.placed, request.tokens, request.processors
+    if request.backend != "auto":
+        return False
+    if placed.stage.uniform and not (request.hopper and placed.jobs):
         return tokens > HOPPER_BLOCK_M
     # For a narrow result of three or four token blocks, cuBLAS's choice is a poor one.
-    narrow = hopper and 256 < tokens <= 512 and processors // 2 < _items(placed, 1, tokens) <= processors
+    narrow = request.hopper and 256 < tokens <= 512 and processors // 2 < _items(placed, 1, tokens) <= processors
     return _is_one_gemm(placed.stage) and tokens > DECODE_TOKENS and not narrow
 
 
-def overlap_pays(first: Placed, second: Placed, tokens: int, processors: int, cublas: bool) -> bool:
-    """Stage 1 must end raggedly, and stage 2 have items to fill the gaps. The copier takes no part in the order."""
-    waves = [_items(placed, 4, tokens) / processors for placed in (first, second)]
+def _overlap(pair: list[Placed], tokens: int, processors: int, cublas: bool) -> list[HopperConfig] | str:
+    """Configure two stages to overlap, if stage 1 ends raggedly and stage 2 has items to fill the gaps."""
+    (first, second), waves = pair, [_items(placed, 4, tokens) / processors for placed in pair]
     if cublas and (_is_one_gemm(first.stage) or _is_one_gemm(second.stage)) and (tokens <= 3072 or waves[0] < 1.5):
-        return False
-    return waves[0] > 1 and waves[1] >= 2 and not first.copy_count and tokens > HOPPER_BLOCK_M
-
-
-def overlapped_configs(
-    first: Placed, second: Placed, tokens: int, processors: int
-) -> tuple[HopperConfig, HopperConfig]:
+        return _CUBLAS_IS_FASTER
+    if waves[0] <= 1 or waves[1] < 2 or first.copy_count or tokens <= HOPPER_BLOCK_M:
+        return "it needs over one wave of jobs in stage 1 and two in stage 2, and no copies, which keep no order"
     row_blocks, wide = -(-tokens // HOPPER_BLOCK_M), HopperConfig(4, True)
     later = _job_times(second, wide).sum() / processors
 
     def predicted(config: HopperConfig) -> float:
-        """Either every multiprocessor stays busy, or the last group waits for the end of stage 1."""
+        # Either every multiprocessor stays busy, or the last group waits for the end of stage 1.
         busy = row_blocks * (_job_times(first, config).sum() / processors + later)
         return max(busy, predicted_time(first, config, tokens, processors) + row_group(row_blocks, True) * later)
 
-    return min((HopperConfig(width, True) for width in first.jobs), key=predicted), wide
+    return [min((HopperConfig(width, True) for width in first.jobs), key=predicted), wide]
 
 
-def configs(
-    first: Placed, second: Placed, tokens: int, processors: int, hopper: bool, cublas: bool
-) -> tuple[Config, Config]:
-    """`hopper` allows the kernels that need that card, and `cublas` plain GEMMs."""
-    if hopper and overlap_pays(first, second, tokens, processors, cublas):
-        return overlapped_configs(first, second, tokens, processors)
+def blast(request: Request, most_blocks: float = np.inf) -> str | None:
+    if not isinstance(layout := request.plan.layout, BlastLayout):
+        return "it takes only BLAST layers"
+    return f"it takes at most {most_blocks} blocks a side" if max(layout.grid) > most_blocks else None
 
-    def alone(placed: Placed) -> Config:
-        if cublas and _prefers_cublas(placed, tokens, processors, hopper):
-            return None
-        # Before a narrow second stage, as in a layer of keys, this kernel is the slower one.
-        if hopper and tokens == 1 and _is_narrow_and_deep(placed.stage) and second.stage.target_width >= 4096:
-            return StepConfig(2, 256, 8)
-        if hopper:
-            return hopper_config(placed, tokens, processors)
-        return portable_config(placed.stage, tokens, processors)
 
-    one, two = alone(first), alone(second)
+def fused_monarch(request: Request) -> MonarchConfig | str:
+    if not isinstance(layout := request.plan.layout, TLRLayout) or request.plan.codec.quantized:
+        return "it takes only TLR layers whose outer panels are not transposed"
+    tile, (rows, columns) = layout.tiles[0], layout.grid
+    rank, alike = tile.stored_rank, {(t.height, t.width, t.stored_rank, t.kind) for t in layout.tiles}
+    if len(alike) > 1 or tile.kind != "low-rank" or min(rows, columns) == 1:
+        return "it needs a grid of equal tiles without pivots"
+    if rank > 128 or rank % 16 or tile.height % 8 or tile.width % 8:
+        return "it needs a rank up to 128 that is a multiple of 16, and sides that are multiples of 8"
+    block_n = 256 if tile.height > 128 else 128
+    if tile.height > 2 * block_n:
+        return "each block of outputs repeats the first product, and these tiles have more than two"
+    if rows * -(-tile.height // block_n) * -(-request.tokens // HOPPER_BLOCK_M) < 0.6 * request.processors:
+        return "too few programs would leave the card idle"
+    return MonarchConfig(rank, block_n, 4, 2 if rank <= 96 else 1)
+
+
+def overlapped(request: Request) -> list[HopperConfig] | str:
+    if len(request.plan.stages) != 2:
+        return "it takes only layers of two stages"
+    return _overlap(request.plan.stages, request.tokens, request.processors, request.backend == "auto")
+
+
+def fp8_unpacked(request: Request) -> HopperConfig | str:
+    if request.tokens < 256 or not request.plan.paired:
+        return "it needs 256 tokens, one scale for each factor, and sizes that are multiples of 64"
+    placed = (request.plan.paired + request.plan.stages[len(request.plan.paired) :])[request.number]
+    return best_jobs(placed, request.tokens, request.processors)
+
+
+def fp8_tensor_cores(request: Request) -> HopperConfig | str:
+    pivoted = 0 < len(request.plan.paired) <= request.number
+    return "a pivoted basis would amplify the rounding of its source" if pivoted else fp8_unpacked(request)
+
+
+def fp8_once(request: Request) -> list[HopperConfig] | str:
+    pair, tokens, processors = request.plan.paired, request.tokens, request.processors
+    if tokens < 256 or len(pair) != 2 or any(product.carry for own in pair for product in own.stage.products):
+        return "it needs two stages on fp8 tensor cores, and no identity block, which passes values on in 16 bits"
+    configs = _overlap(pair, tokens, processors, cublas=False)
+    return [best_jobs(placed, tokens, processors) for placed in pair] if isinstance(configs, str) else configs
+
+
+def step_on_codes(request: Request) -> StepConfig | str:
+    stage, codec = request.placed.stage, cast(ScalarCodec, request.codec)
+    if request.tokens > 2 or stage.granule < 64 or (codec.group or 0) % 64:
+        return "it takes one or two tokens, where sizes and groups of codes are multiples of 64"
+    # The threads that share a column should each have one or two runs of 16 bytes.
+    runs = stage.values * codec.bits // (128 * max(1, sum(p.width for p in stage.fused if p.depth)))
+    if runs >= 100:
+        return StepConfig(4, 128)
+    wide = stage.target_width > 64 * request.processors
+    return StepConfig(16, 32 if runs > 48 else 16) if wide else StepConfig(4, 64) if runs > 24 else StepConfig(8, 32)
+
+
+def portable_on_codes(request: Request) -> PortableConfig | str:
+    if request.tokens > 64:
+        return "each block of 64 tokens would unpack the codes again"
+    if request.placed.stage.granule < 8 or (cast(ScalarCodec, request.codec).group or 0) % 64:
+        return "it needs sizes that are multiples of 8, and groups of codes that are multiples of 64"
+    return portable_config(request.placed.stage, request.tokens, request.processors)._replace(prefetch=0)
+
+
+def step(request: Request) -> StepConfig | str:
+    # Before a narrow second stage, as in a layer of keys, this kernel is the slower one.
+    if request.tokens == 1 and _is_narrow_and_deep(request.placed.stage) and request.plan.shape[0] >= 4096:
+        return StepConfig(2, 256, 8)
+    return "it takes one token, in a narrow first stage before a wide second one"
+
+
+def hopper(request: Request) -> HopperConfig | str:
+    # Its narrowest jobs are 128 tokens by one chunk, and too few of those leave the card idle.
+    if request.tokens <= 64 or _items(request.placed, 1, request.tokens) <= request.processors // 5:
+        return "it needs over 64 tokens, sizes that are multiples of 64, and jobs for a fifth of the card"
+    return (
+        _CUBLAS_IS_FASTER if _prefers_cublas(request) else best_jobs(request.placed, request.tokens, request.processors)
+    )
+
+
+def portable(request: Request) -> PortableConfig | str:
+    if _prefers_cublas(request):
+        return _CUBLAS_IS_FASTER
+    stage, tokens, processors = request.placed.stage, request.tokens, request.processors
+    config = portable_config(stage, tokens, processors)
+    # On Hopper, few blocks need the larger shared memory to keep enough loads in flight. It leaves no room for the next
+    # kernel to start beside them, which counts for more in a small stage.
+    if request.hopper and config.block_m == 64 and _blocks(stage, tokens, config) <= processors and stage.values > 5e6:
+        return config._replace(block_k=2 * config.block_k)
     # After cuBLAS the narrow block is erratic: up to 15% slower at some token counts, and never much faster.
-    return one, _SQUARE if hopper and one is None and two == _NARROW else two
+    after_cublas = request.number and _prefers_cublas(request._replace(number=request.number - 1))
+    return _SQUARE if request.hopper and after_cublas and config == _NARROW else config
+
+
+def cublas(request: Request) -> str | None:
+    starts = (n for p in request.placed.stage.joined if p.depth for n in (p.offset, p.source, p.target))
+    aligned = not any(start * request.variant.dtype.itemsize % 16 for start in starts)
+    return None if aligned else "it needs tiles and ranks that are aligned to 16 bytes"

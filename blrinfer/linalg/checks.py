@@ -1,18 +1,37 @@
 """From the arguments of a product to the planner's operands, with an error for whatever does not fit."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from blrinfer.errors import BlrinferError
-from blrinfer.kernels.gemm.operands import Dense, Operand
-from blrinfer.linalg.matrix import TLRMatrix
+from blrinfer.formats.tlr import PackedTLR
+from blrinfer.kernels.gemm.operands import Dense, Operand, compressed
 from blrinfer.linalg.tiles import check_matrix, cut_evenly
 
-Matrix = TLRMatrix | Tensor
-
 _FREE_TILE = 256  # the pieces in which a dense operand's free side may be cut, at the least
+
+
+class PackedMatrix:
+    """The part of a TLRMatrix that a product reads."""
+
+    def __init__(self, packed: PackedTLR, diagonal: Tensor | None, by_columns: bool = False) -> None:
+        if not isinstance(packed, PackedTLR):
+            raise BlrinferError("make a TLRMatrix with from_dense, from_factors or load")
+        self._packed, self._diagonal = packed, diagonal
+        self._operand = compressed(packed.layout, diagonal is not None, by_columns)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._packed.outer.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self._packed.outer.device
+
+
+Matrix = PackedMatrix | Tensor
 
 
 class Problem(NamedTuple):
@@ -36,14 +55,14 @@ def _dense(matrix: Tensor, name: str, heights: tuple[int, ...], widths: tuple[in
 
 
 def _span(tensor: Tensor) -> int:
-    """Elements from its first to its last."""
+    """Return the number of elements from the tensor's first to its last."""
     if tensor.is_contiguous():
         return tensor.numel()
     return 1 + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def _overlap(out: Tensor, other: Tensor) -> bool:
-    """Exact for flat tensors and for blocks of one matrix. Other views count as overlapping if their spans do."""
+    """Return whether they share memory: exactly for flat tensors and blocks of one matrix, otherwise by their spans."""
     start = (other.data_ptr() - out.data_ptr()) // out.itemsize
     if not out.numel() or not other.numel() or not -_span(other) < start < _span(out):
         return False
@@ -52,15 +71,6 @@ def _overlap(out: Tensor, other: Tensor) -> bool:
     # Both are runs that repeat at one stride, and their spans meet. So they meet if their runs do.
     stride, (ours, theirs) = max(out.stride()), (t.shape[t.stride(1) == 1] for t in (out, other))
     return start % stride < ours or start % stride + theirs > stride
-
-
-def _check_pair(a: Any, b: Any) -> None:
-    for name, matrix in (("a", a), ("b", b)):
-        if not isinstance(matrix, TLRMatrix):
-            check_matrix(matrix, f"{name}, if it is no TLRMatrix,")
-    if not isinstance(a, TLRMatrix) and not isinstance(b, TLRMatrix):
-        raise BlrinferError("neither operand is a TLRMatrix; multiply dense matrices with torch")
-    check_kind(b, "b", a)
 
 
 def check_kind(matrix: Matrix, name: str, a: Matrix) -> None:
@@ -72,7 +82,7 @@ def check_kind(matrix: Matrix, name: str, a: Matrix) -> None:
 
 def _operands(a: Matrix, b: Matrix, trans_a: bool, trans_b: bool) -> tuple[Operand, Operand]:
     first, second = (
-        (m._operand.T if flag else m._operand) if isinstance(m, TLRMatrix) else m.T if flag else m
+        (m._operand.T if flag else m._operand) if isinstance(m, PackedMatrix) else m.T if flag else m
         for m, flag in ((a, trans_a), (b, trans_b))
     )
     (height, depth), (inner, width) = (m.shape if isinstance(m, Tensor) else m.layout.shape for m in (first, second))
@@ -80,9 +90,9 @@ def _operands(a: Matrix, b: Matrix, trans_a: bool, trans_b: bool) -> tuple[Opera
         raise BlrinferError(f"the shapes do not match: op(a) is {height}x{depth} and op(b) {inner}x{width}")
     if isinstance(first, Tensor):
         assert not isinstance(second, Tensor)
-        return _dense(first, "a", _free_side(height, second.heights), second.heights), second
+        return _dense(first, "a", cut_evenly(height, max(_FREE_TILE, second.heights[0])), second.heights), second
     if isinstance(second, Tensor):
-        return first, _dense(second, "b", first.widths, _free_side(width, first.widths))
+        return first, _dense(second, "b", first.widths, cut_evenly(width, max(_FREE_TILE, first.widths[0])))
     if first.widths != second.heights:
         raise BlrinferError(
             f"the tilings do not match: op(a)'s tiles are {_listed(first.widths)} wide, "
@@ -91,28 +101,23 @@ def _operands(a: Matrix, b: Matrix, trans_a: bool, trans_b: bool) -> tuple[Opera
     return first, second
 
 
-def _free_side(length: int, shared: tuple[int, ...]) -> tuple[int, ...]:
-    return cut_evenly(length, max(_FREE_TILE, shared[0]))
-
-
 def _listed(sizes: tuple[int, ...]) -> str:
     return ", ".join(map(str, sizes if len(sizes) <= 6 else (*sizes[:4], "...", sizes[-1])))
 
 
-def buffers_of(matrix: Matrix) -> tuple[Tensor, Tensor, Tensor]:
-    if isinstance(matrix, Tensor):
-        return matrix, matrix, matrix
-    _, outer, inner = matrix._packed
-    return outer, inner, outer if matrix._diagonal is None else matrix._diagonal
-
-
 def describe(a: Matrix, b: Matrix, out: Tensor | None, trans_a: bool, trans_b: bool) -> tuple[Problem, list[Tensor]]:
-    """The problem, and the operands' six buffers. Without `out`, C is taken to be contiguous."""
-    _check_pair(a, b)
+    """Return the problem, and the operands' six buffers. Without `out`, C is taken to be contiguous."""
+    for name, matrix in (("a", a), ("b", b)):
+        if not isinstance(matrix, PackedMatrix):
+            check_matrix(matrix, f"{name}, if it is no TLRMatrix,")
+    if not isinstance(a, PackedMatrix) and not isinstance(b, PackedMatrix):
+        raise BlrinferError("neither operand is a TLRMatrix; multiply dense matrices with torch")
+    check_kind(b, "b", a)
     first, second = _operands(a, b, trans_a, trans_b)
     shape, tensors = (sum(first.heights), sum(second.widths)), []
     for matrix, flag in ((a, trans_a), (b, trans_b)):
-        outer, inner, diagonal = buffers_of(matrix)
+        outer, inner = (matrix, matrix) if isinstance(matrix, Tensor) else matrix._packed[1:]
+        diagonal = outer if isinstance(matrix, Tensor) or matrix._diagonal is None else matrix._diagonal
         tensors += [inner, outer, diagonal] if flag else [outer, inner, diagonal]
     if out is None:
         c, given = Dense(first.heights, second.widths, shape[1], False), tensors

@@ -18,7 +18,7 @@ _KEY, _VERSION = "blrinfer.tlr", 1
 
 
 def write(path: Path, packed: PackedTLR, diagonal: Tensor | None) -> None:
-    """The file appears only once it is whole."""
+    """Write the file atomically, so that it appears only once it is whole."""
     tensors = {"outer": packed.outer, "inner": packed.inner} | ({} if diagonal is None else {"diagonal": diagonal})
     record = {"format_version": _VERSION, "dense_diagonal": diagonal is not None, **packed.layout.to_record()}
     try:
@@ -30,7 +30,7 @@ def write(path: Path, packed: PackedTLR, diagonal: Tensor | None) -> None:
 
 
 def _parse(text: str | None) -> tuple[TLRLayout, dict[str, int]]:
-    """The layout, and the length that each tensor must have."""
+    """Return the layout, and the length that each tensor must have."""
     try:
         record = json.loads(text or "")
         version, diagonal = record["format_version"], record["dense_diagonal"]

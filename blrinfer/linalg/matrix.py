@@ -1,4 +1,4 @@
-"""The public TLR matrix."""
+"""The public TLR matrix, and the two ways to compress one tile by tile: from a dense matrix or from a product."""
 
 import math
 import os
@@ -11,24 +11,22 @@ from torch import Tensor
 
 from blrinfer.errors import BlrinferError
 from blrinfer.formats.tlr import PackedTLR, Table, Tile, TLRLayout
+from blrinfer.kernels.backends import requested_backend
 from blrinfer.kernels.gemm.batched import float32_precision
-from blrinfer.kernels.gemm.operands import compressed
+from blrinfer.kernels.gemm.program import Program
+from blrinfer.kernels.gemm.schedule import Scheduler
 from blrinfer.linalg import files
-from blrinfer.linalg.tiles import Pair, check_matrix, grid_of, packed_tiles
+from blrinfer.linalg.checks import Matrix, PackedMatrix, check_kind, describe
+from blrinfer.linalg.product import gemm, on_device, scalar, target_of
+from blrinfer.linalg.tiles import Pair, check_matrix, empty_layout, grid_of, packed_tiles
 from blrinfer.linalg.truncation import Place, Truncator, norm_of, squared_budget
 
 
-class TLRMatrix:
+class TLRMatrix(PackedMatrix):
     """A matrix cut into tiles, each stored as `u @ v.T` at a rank of its own. The diagonal tiles may be dense.
 
     Make one with `from_dense`, `from_factors` or `load`. It carries no gradient.
     """
-
-    def __init__(self, packed: PackedTLR, diagonal: Tensor | None, by_columns: bool = False) -> None:
-        if not isinstance(packed, PackedTLR):
-            raise BlrinferError("make a TLRMatrix with from_dense, from_factors or load")
-        self._packed, self._diagonal = packed, diagonal
-        self._operand = compressed(packed.layout, diagonal is not None, by_columns)
 
     @classmethod
     def from_dense(
@@ -55,7 +53,7 @@ class TLRMatrix:
         check_matrix(matrix, "the matrix")
         grid = grid_of(matrix.shape, tile)
         truncator = Truncator(matrix.dtype, matrix.device, method, seed)
-        return approximate(lambda place: matrix.detach()[_span(place)], grid, truncator, rank, tol, dense_diagonal)
+        return _approximate(lambda place: matrix.detach()[_span(place)], grid, truncator, rank, tol, dense_diagonal)
 
     @classmethod
     def from_factors(
@@ -85,26 +83,18 @@ class TLRMatrix:
         return torch.Size(self._packed.layout.shape)
 
     @property
-    def dtype(self) -> torch.dtype:
-        return self._packed.outer.dtype
-
-    @property
-    def device(self) -> torch.device:
-        return self._packed.outer.device
-
-    @property
     def heights(self) -> tuple[int, ...]:
-        """Of the tile rows."""
+        """The heights of the tile rows."""
         return self._packed.layout.heights
 
     @property
     def widths(self) -> tuple[int, ...]:
-        """Of the tile columns."""
+        """The widths of the tile columns."""
         return self._packed.layout.widths
 
     @property
     def ranks(self) -> Tensor:
-        """[tile rows, tile columns], on the CPU. A tile of the dense diagonal has no factors, and so 0."""
+        """The ranks [tile rows, tile columns], on the CPU. A tile of the dense diagonal has no factors, and so 0."""
         return torch.tensor(self._packed.layout.ranks)
 
     @property
@@ -119,7 +109,7 @@ class TLRMatrix:
         return TLRMatrix(PackedTLR(layout.transposed, inner, outer), self._diagonal, by_columns)
 
     def factors(self, row: int, column: int) -> Pair:
-        """Views (u, v) of one tile's factors."""
+        """Return views (u, v) of one tile's factors."""
         rows, columns = self._packed.layout.grid
         if not (0 <= row < rows and 0 <= column < columns):
             raise BlrinferError(f"a {rows}x{columns} grid has no tile ({row}, {column})")
@@ -151,7 +141,7 @@ class TLRMatrix:
         return dense
 
     def to(self, *args: Any, **kwargs: Any) -> "TLRMatrix":
-        """On another device or in another type, with the arguments of `Tensor.to`."""
+        """Return the matrix on another device or in another type, given the arguments of `Tensor.to`."""
         (layout, outer, inner), diagonal = self._packed, self._diagonal
         packed = PackedTLR(layout, outer.to(*args, **kwargs), inner.to(*args, **kwargs))
         diagonal = None if diagonal is None else diagonal.to(*args, **kwargs)
@@ -162,16 +152,10 @@ class TLRMatrix:
         return TLRMatrix.from_factors([[moved.factors(i, j) for j in columns] for i in rows], moved.diagonal_tiles)
 
     def __matmul__(self, other: "TLRMatrix | Tensor") -> Tensor:
-        """`gemm(self, other)`. It also takes a vector."""
-        if isinstance(other, Tensor) and other.dim() == 1:
-            return (self @ other[:, None])[:, 0]
-        from blrinfer.linalg.product import gemm  # which needs this class
-
-        return gemm(self, other)
+        """Return `gemm(self, other)`. `other` may also be a vector."""
+        return (self @ other[:, None])[:, 0] if isinstance(other, Tensor) and other.dim() == 1 else gemm(self, other)
 
     def __rmatmul__(self, other: Tensor) -> Tensor:
-        from blrinfer.linalg.product import gemm
-
         return self.T @ other if isinstance(other, Tensor) and other.dim() == 1 else gemm(other, self)
 
     def __repr__(self) -> str:
@@ -197,7 +181,7 @@ def _rank_table(rank: Any, grid: TLRLayout) -> Table:
     return tuple(map(tuple, table.expand(rows, columns).tolist()))
 
 
-def approximate(
+def _approximate(
     values_of: Callable[[Tile], Tensor],
     grid: TLRLayout,
     truncator: Truncator,
@@ -207,7 +191,7 @@ def approximate(
 ) -> TLRMatrix:
     """Compress a matrix that is given a tile at a time. With `tol` each is asked for twice, first for its norm."""
     if (rank is None) == (tol is None):
-        raise BlrinferError("give either rank or tol")
+        raise BlrinferError(f"give either rank or tol, and {'neither was' if rank is None else 'both were'} given")
     tiles = {(tile.row, tile.column): tile for tile in grid.tiles}
     places: list[Place] = [(i, j) for i, j in tiles if i != j or not dense_diagonal]
     if tol is None:
@@ -221,3 +205,46 @@ def approximate(
     factors = [[(found[i, j].outer.T, found[i, j].inner.T) if (i, j) in found else None for j in columns] for i in rows]
     diagonal = [values_of(tiles[i, i]) for i in range(min(grid.grid))] if dense_diagonal else None
     return TLRMatrix.from_factors(factors, diagonal)
+
+
+def gemm_compressed(
+    a: Matrix,
+    b: Matrix,
+    c: TLRMatrix | None = None,
+    alpha: float = 1.0,
+    beta: float = 0.0,
+    trans_a: bool = False,
+    trans_b: bool = False,
+    *,
+    tol: float,
+    dense_diagonal: bool = False,
+    method: str = "auto",
+    seed: int = 0,
+) -> TLRMatrix:
+    """Return `alpha * op(a) @ op(b) + beta * c` as a new TLRMatrix. No more than one of its tiles is ever dense.
+
+    It has the tile rows of op(a) and the tile columns of op(b), and so must `c`. The keywords are those of
+    `TLRMatrix.from_dense`, and `tol` is relative to the product as `gemm` computes it.
+    """
+    problem, tensors = describe(a, b, None, trans_a, trans_b)
+    alpha, beta, grid = scalar(alpha, "alpha"), scalar(beta, "beta"), empty_layout(*problem.c[:2])
+    if c is None and beta != 0:
+        raise BlrinferError(f"beta is {beta:g}, and there is no c for it to scale")
+    if c is not None:
+        if not isinstance(c, TLRMatrix) or (c.heights, c.widths) != (grid.heights, grid.widths):
+            raise BlrinferError("c must be a TLRMatrix with the tile rows of op(a) and the tile columns of op(b)")
+        check_kind(c, "c", a)
+    scheduler, target = Scheduler(problem.a, problem.b), target_of(problem, requested_backend(), False)
+
+    def values_of(tile: Tile) -> Tensor:
+        rectangle = scheduler.whole(range(tile.row, tile.row + 1), range(tile.column, tile.column + 1))
+        place = problem.c._replace(stride=tile.width)
+        program = Program(problem.a, problem.b, place, [rectangle], target, corner=True)
+        out = tensors[0].new_empty(tile.height, tile.width)
+        if c is not None and beta != 0:
+            out.copy_(c._dense_tile(tile))
+        program((*tensors, out), [out.new_empty(scheduler.cost(rectangle).elements)], alpha, beta)
+        return out
+
+    with on_device(problem.device):
+        return _approximate(values_of, grid, Truncator(a.dtype, a.device, method, seed), None, tol, dense_diagonal)

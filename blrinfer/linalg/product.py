@@ -1,17 +1,23 @@
-"""C ← α op(A) op(B) + β C, into a dense C."""
+"""C ← α op(A) op(B) + β C into a dense C, within a budget of bytes for what it allocates beside them."""
 
+from bisect import bisect_right
 from contextlib import nullcontext
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from numbers import Integral
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from blrinfer.errors import BlrinferError
-from blrinfer.kernels.dispatch import requested_backend
+from blrinfer.formats.layout import round_up
+from blrinfer.kernels.backends import requested_backend
 from blrinfer.kernels.gemm.program import Program, Target
+from blrinfer.kernels.gemm.schedule import PADDING, Rectangle, Scheduler
+from blrinfer.kernels.gemm.steps import most_bytes
 from blrinfer.linalg.checks import Matrix, Problem, describe
-from blrinfer.linalg.workspace import GemmWorkspace, positive
+
+_DEFAULT_BYTES = 2**30
 
 
 def scalar(value: Any, name: str) -> float:
@@ -30,6 +36,62 @@ def target_of(problem: Problem, backend: str, tf32: bool) -> Target:
 def on_device(device: torch.device) -> Any:
     current = device.type != "cuda" or device.index == torch.cuda.current_device()
     return nullcontext() if current else torch.cuda.device(device)
+
+
+def _allocated(size: int) -> int:
+    """Return the most that torch's CUDA allocator counts for a request. It splits off no rest of 1 MiB or less."""
+    return round_up(size, 512) + (2**20 if size > 2**20 else 0)
+
+
+def _whole_number(value: Any, name: str, least: int) -> int:
+    if not (isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())) or int(value) < least:
+        raise BlrinferError(f"{name} must be a whole number from {least} up, and {value!r} was given")
+    return int(value)
+
+
+class GemmWorkspace:
+    """The values of `workspace_bytes` that matter for one product. `gemm_workspace` makes it."""
+
+    def __init__(self, problem: Problem, overlap: bool) -> None:
+        self._problem, self._arenas = problem, 1 + overlap
+        self._empty = not problem.c.heights or not problem.c.widths
+        # The kernels' table stays on a GPU, and a grouped call makes a second tensor of part of it.
+        table = most_bytes(problem.a, problem.b)
+        self._fixed = 2 * _allocated(table) - table + 512 if problem.device.type == "cuda" else 0
+
+    @cached_property
+    def _scheduler(self) -> Scheduler:
+        return Scheduler(self._problem.a, self._problem.b)
+
+    def _bytes(self, elements: int) -> int:
+        size = self._arenas * round_up(elements, PADDING) * self._problem.dtype.itemsize
+        return self._fixed + (_allocated(size) if self._fixed else size)
+
+    @cached_property
+    def least(self) -> int:
+        """The smallest budget that is accepted: enough for any one tile of C."""
+        return 0 if self._empty else self._bytes(self._scheduler.least())
+
+    @cached_property
+    def most(self) -> int:
+        """The budget that takes all of C in one run. More is never used."""
+        return 0 if self._empty else self._bytes(self._scheduler.most())
+
+    def for_runs(self, runs: int) -> int:
+        """Return a budget, as small as a bisection finds, with which C takes at most that many runs."""
+        runs = _whole_number(runs, "runs", 1)
+        return 0 if self._empty else self._bytes(self._scheduler.for_runs(runs))
+
+    def _schedule(self, budget: Any) -> tuple[list[Rectangle], int]:
+        """Return the rectangles within a budget, and the elements of an arena for them."""
+        budget = max(self.least, _DEFAULT_BYTES) if budget is None else _whole_number(budget, "workspace_bytes", 0)
+        if budget < self.least:
+            raise BlrinferError(f"workspace_bytes is {budget}, and this product needs at least {self.least}")
+        if self._empty:
+            return [], 0
+        elements = bisect_right(range(self._scheduler.most() + 1), budget, key=self._bytes) - 1
+        rectangles = self._scheduler.rectangles(elements)
+        return rectangles, round_up(max(self._scheduler.cost(r).elements for r in rectangles), PADDING)
 
 
 class GemmAnalysis:
@@ -57,17 +119,12 @@ class GemmAnalysis:
     def __call__(
         self, a: Matrix, b: Matrix, out: Tensor | None = None, alpha: float = 1.0, beta: float = 0.0
     ) -> Tensor:
-        """`gemm` with the analysis's transposes and budget."""
+        """Run `gemm` with the analysis's transposes and budget."""
         problem, tensors = describe(a, b, out, *self._transposes)
         if problem != self._problem:
-            causes = (
-                "ranks, tiles or strides of a",
-                "ranks, tiles or strides of b",
-                "strides of out",
-                "device",
-                "type",
-            )
-            pairs = zip((*causes, "alignment"), problem, self._problem, strict=True)
+            layouts = "ranks, tiles or strides of"
+            causes = (f"{layouts} a", f"{layouts} b", "strides of out", "device", "type", "alignment")
+            pairs = zip(causes, problem, self._problem, strict=True)
             cause = next(cause for cause, given, analyzed in pairs if given != analyzed)
             raise BlrinferError(f"the analysis was made for other {cause}; make one for these operands")
         return self._run(tensors, out, alpha, beta)
@@ -100,7 +157,7 @@ def gemm(
     *,
     tf32: bool = False,
 ) -> Tensor:
-    """`alpha * op(a) @ op(b) + beta * out`, where a, b or both are a TLRMatrix.
+    """Return `alpha * op(a) @ op(b) + beta * out`, where a, b or both are a TLRMatrix.
 
     Args:
         out: The dense result, which is changed in place. By default a new tensor. With beta = 0 it is never read.
@@ -110,7 +167,7 @@ def gemm(
         tf32: Whether float32 may be multiplied as TF32. torch's own setting is ignored.
     """
     problem, tensors = describe(a, b, out, trans_a, trans_b)
-    budget = None if workspace_bytes is None else positive(workspace_bytes, "workspace_bytes", 0)
+    budget = None if workspace_bytes is None else _whole_number(workspace_bytes, "workspace_bytes", 0)
     analysis = _recent_analysis(problem, (trans_a, trans_b), budget, requested_backend(), tf32, False)
     if a.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         _captured.add(analysis)
@@ -140,5 +197,5 @@ def analyze_gemm(
 def gemm_workspace(
     a: Matrix, b: Matrix, *, trans_a: bool = False, trans_b: bool = False, overlap: bool = False
 ) -> GemmWorkspace:
-    """The budgets of a `gemm`: `.least`, `.most` and `.for_runs(n)`, in bytes."""
+    """Return the budgets of a `gemm`: `.least`, `.most` and `.for_runs(n)`, in bytes."""
     return GemmWorkspace(describe(a, b, None, trans_a, trans_b)[0], overlap)

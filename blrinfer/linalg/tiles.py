@@ -24,7 +24,7 @@ def check_matrix(matrix: Any, name: str) -> None:
 
 
 def cut_evenly(length: int, size: int) -> tuple[int, ...]:
-    """Pieces of `size`, and what is left."""
+    """Cut `length` into pieces of `size`, and one of what is left."""
     return (size,) * (length // size) + (length % size,) * bool(length % size)
 
 
@@ -56,7 +56,7 @@ def _one_size(sizes: set[int], what: str) -> int:
 def packed_tiles(
     factors: Sequence[Sequence[Pair | None]], diagonal: Sequence[Tensor] | None
 ) -> tuple[PackedTLR, Tensor | None]:
-    """The packed factors and the flat diagonal, from the arguments of `TLRMatrix.from_factors`."""
+    """Return the packed factors and the flat diagonal, from the arguments of `TLRMatrix.from_factors`."""
     rows, columns = len(factors), len(factors[0]) if len(factors) else 0
     if not columns or any(len(row) != columns for row in factors):
         raise BlrinferError("factors must be a list of tile rows that all have the same, positive length")

@@ -35,13 +35,13 @@ class Spectrum(NamedTuple):
         return Spectrum(self.left[:rank].clone(), self.values[:rank], self.right[:rank].clone(), rest)
 
     def factors(self, dtype: torch.dtype) -> Factors:
-        """Each takes the root of the singular values, which suits float16's range."""
+        """Return factors that each take the root of the singular values, which suits float16's range."""
         root = self.values.sqrt()[:, None]
         return Factors((root * self.left).to(dtype), (root * self.right).to(dtype))
 
 
 def norm_of(tile: Tensor) -> float:
-    """Scaled, so that its squares neither overflow nor vanish."""
+    """Return the Frobenius norm, scaling first so that the squares neither overflow nor vanish."""
     largest = tile.abs().max().item()
     if not math.isfinite(largest):
         raise BlrinferError("the matrix has values that are not finite")
@@ -55,7 +55,7 @@ def _svd(tile: Tensor) -> Spectrum:
 
 
 def _range(tile: Tensor, count: int, generator: torch.Generator) -> Tensor:
-    """Orthonormal columns near the tile's leading left singular vectors, by two steps of subspace iteration."""
+    """Return orthonormal columns near the tile's leading left singular vectors, by two steps of subspace iteration."""
     probes = torch.randn(tile.shape[1], count, generator=generator, dtype=tile.dtype, device=tile.device)
     basis = torch.linalg.qr(tile @ probes).Q
     for _ in range(2):
@@ -64,7 +64,7 @@ def _range(tile: Tensor, count: int, generator: torch.Generator) -> Tensor:
 
 
 def _randomized(tile: Tensor, count: int, allowance: float, generator: torch.Generator) -> Spectrum:
-    """Doubles the basis until the residual, which is measured and not estimated, is within `allowance`."""
+    """Run a randomized SVD, doubling its basis until the measured residual is within `allowance`."""
     basis, residual = tile.new_empty(len(tile), 0), tile
     while 2 * (basis.shape[1] + count) <= min(tile.shape):
         basis = torch.linalg.qr(torch.cat([basis, _range(residual, count, generator)], dim=1)).Q
@@ -100,7 +100,7 @@ class Truncator:
     def to_tolerance(
         self, tile_at: Callable[[Place], Tensor], places: list[Place], norm: float, budget: float
     ) -> dict[Place, Factors]:
-        """The tiles at `places`, of a matrix of the given norm, with the fewest values within a `squared_budget`."""
+        """Truncate the tiles at `places`, of a matrix of this norm, to the fewest values within a `squared_budget`."""
         work = torch.float32 if budget >= 1e-6 and self.dtype != torch.float64 else torch.float64
         allowance, found = _FIRST_SHARE * budget / max(1, len(places)), {}
         for place in places:
@@ -114,7 +114,7 @@ class Truncator:
 
 
 def squared_budget(tol: float, dtype: torch.dtype) -> float:
-    """What truncation may spend of a relative tolerance, once rounding has had its part."""
+    """Return what truncation may spend of a relative tolerance, once rounding has had its part."""
     rounding = _ROUNDING[dtype] * torch.finfo(dtype).eps
     if not 2 * rounding <= tol < math.inf:
         raise BlrinferError(f"tol is {tol:g}, and factors of {dtype} need at least {2 * rounding:.2g}")

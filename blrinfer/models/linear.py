@@ -1,16 +1,16 @@
 """The compressed Linear layer."""
 
-from collections.abc import Callable
-from typing import Self
-
 import torch
 from torch import Tensor, nn
 
+from blrinfer.compat import MoveAwareModule
 from blrinfer.formats.weight import Weight
 from blrinfer.kernels import ops
+from blrinfer.kernels.dispatch import route_for
+from blrinfer.kernels.plan import plan_for
 
 
-class CompressedLinear(nn.Module):
+class CompressedLinear(MoveAwareModule):
     """`x @ W.T + bias`, with W held as the stored tensors of any structure and codec, and never as a dense matrix."""
 
     weight: Tensor
@@ -27,7 +27,7 @@ class CompressedLinear(nn.Module):
         # shape makes it stop. Some models also read their layers' weight for its type and device.
         self.register_buffer("weight", self._tensors()[0].new_empty(0, dtype=weight.dtype))
         # Not a buffer: loaders leave those uninitialised or offload them, and kernels trust this one.
-        self._table = ops.new_table(self._key)
+        self._table = plan_for(self._key).new_table("cpu")
         self.place_table()
 
     def _tensors(self) -> list[Tensor]:
@@ -45,17 +45,16 @@ class CompressedLinear(nn.Module):
 
     def kernels(self, tokens: int) -> tuple[str, ...]:
         """Return the name of the kernel that runs each stage at this token count."""
-        return ops.kernel_names(self._key, tokens, self._tensors()[0].device, self.dtype, self.bias is not None)
+        plan, dtype = plan_for(self._key), self.dtype
+        tokens = min(tokens, plan.run_length(dtype.itemsize))
+        return route_for(plan, tokens, self._tensors()[0].device, dtype, self.bias is not None).names
 
     def place_table(self) -> None:
         """Put the kernels' table beside the factors now, so that no call has to copy it."""
         if not (factor := self._tensors()[0]).is_meta:
             self._table = self._table.to(factor.device)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
-        self.place_table()
-        return self
+    after_move = place_table
 
     def forward(self, x: Tensor) -> Tensor:
         """x: [..., in_features] -> [..., out_features]"""

@@ -4,14 +4,15 @@ import torch
 from hypothesis import strategies as st
 
 from blrinfer.formats.blast import BlastLayout
-from blrinfer.formats.quantized import STORAGES, Codes
+from blrinfer.formats.codecs import CODECS, FLOAT
 from blrinfer.formats.tlr import TLRLayout
-from blrinfer.kernels.blast.linear import blast_linear
-from blrinfer.kernels.dispatch import in_turn, plan_for
-from blrinfer.kernels.linear import tlr_linear
-from blrinfer.kernels.quantized.dispatch import key_of, quantized_plan_for
-from blrinfer.kernels.quantized.linear import quantized_linear
-from workbench.synthetic import random_blast, random_codes, random_matrix
+from blrinfer.formats.weight import Weight
+from blrinfer.kernels import dispatch, ops
+from blrinfer.kernels.launch import Variant
+from blrinfer.kernels.plan import plan_for
+from blrinfer.kernels.tuning import Request
+from workbench.routes import route_with
+from workbench.synthetic import random_weight
 
 # Relative RMS error. The intermediate and the output are each rounded once, which gives about 0.6 of these.
 TOLERANCE = {torch.bfloat16: 4.5e-3, torch.float16: 6e-4, torch.float32: 2e-6, torch.float64: 1e-14}
@@ -74,63 +75,67 @@ def relative_error(actual, expected):
 
 
 class Case:
-    """A random layer, and inputs for it."""
+    """A random layer, or that of a given weight, and inputs for it."""
 
-    def __init__(self, layout, dtype, device="cpu", bias=True):
-        self.layout, self.dtype, self.device = layout, dtype, device
-        self.matrix = random_matrix(layout, dtype, device)
-        self.factors = self.matrix.inner, self.matrix.outer
-        self.bias = torch.randn(layout.shape[0], dtype=dtype, device=device) if bias else None
-        self.plan = plan_for(layout.key)
+    def __init__(self, layout, dtype, device="cpu", bias=True, codec=FLOAT):
+        self.weight = layout if isinstance(layout, Weight) else random_weight(layout, dtype, device, codec)
+        self.layout, self.dtype, self.device, self.key = self.weight.layout, dtype, device, self.weight.key
+        self.tensors = list(self.weight.tensors.values())
+        self.bias = torch.randn(self.layout.shape[0], dtype=dtype, device=device) if bias else None
+        self.plan = plan_for(self.key)
         self.table = self.plan.new_table(device)
+        self.variant = Variant(self.table.device, dtype, bias)
 
     def input(self, *shape):
         return torch.randn(*shape, self.layout.shape[1], dtype=self.dtype, device=self.device)
 
     def __call__(self, x):
-        return tlr_linear(x, self.matrix.outer, self.matrix.inner, self.bias, self.table, self.layout.key)
+        return ops.linear(x, self.tensors, self.bias, self.table, self.key)
+
+    def route(self, tokens):
+        return dispatch.route_for(self.plan, tokens, *self.variant)
+
+    def route_with(self, configs, hopper, processors=132):
+        return route_with(self.plan, configs, hopper, self.variant, processors)
+
+    def request(self, tokens, hopper, processors=132, number=0):
+        return Request(self.plan, self.plan.codec, tokens, "auto", self.variant, processors, hopper, number)
 
     def run_layer(self, x, kernel):
         """Run into buffers of NaN, so that a column that is not written, or is read too soon, shows."""
-        middle, y = (x.new_full((len(x), n), torch.nan) for n in (self.plan.rank, self.layout.shape[0]))
-        kernel(x, *self.factors, self.bias, middle, y, self.table)
-        return y
+        buffers = [x.new_full((len(x), n), torch.nan) for n in (*self.plan.intermediates, self.layout.shape[0])]
+        kernel((x, *buffers), self.weight.stored if self.plan.encoded else self.tensors, self.bias, self.table)
+        return buffers[-1]
 
     def run_stages(self, x, first, second):
-        return self.run_layer(x, in_turn(first if self.plan.rank else lambda *_: None, second))
+        kernels = [first if self.plan.intermediates[0] else lambda *_: None, second]
+        return self.run_layer(x, dispatch.in_turn(self.plan, kernels))
 
     @property
     def tolerance(self):
-        return TOLERANCE[self.dtype]
+        """Decoding rounds the factors once more."""
+        return TOLERANCE[self.dtype] * (1.4 if self.plan.encoded else 1)
+
+    def exact_weight(self):
+        wide = [tensor.double() if tensor.is_floating_point() else tensor for tensor in self.tensors]
+        return Weight.from_tensors(self.layout, self.plan.codec, wide)
+
+    def exact(self, x):
+        return x.double() @ self.exact_weight().to_dense().T + (0 if self.bias is None else self.bias.double())
 
     def check(self, x, y, tolerance=None):
-        exact = self.matrix._replace(outer=self.matrix.outer.double(), inner=self.matrix.inner.double())
-        expected = x.double() @ exact.to_dense().T + (0 if self.bias is None else self.bias.double())
-        assert y.shape == expected.shape and y.dtype == self.dtype
-        assert relative_error(y, expected) <= (tolerance or self.tolerance)
+        assert y.shape == (*x.shape[:-1], self.layout.shape[0]) and y.dtype == self.dtype
+        assert relative_error(y, self.exact(x)) <= (tolerance or self.tolerance)
+
+
+STORAGES = [name for name, codec in CODECS.items() if codec.quantized]
 
 
 class CodeCase(Case):
     """The same in 8 or 4 bits."""
 
     def __init__(self, layout, storage, dtype, device="cpu", bias=True):
-        super().__init__(layout, dtype, device, bias)
-        stored = random_codes(layout, STORAGES[storage], dtype, device)
-        self.factors = Codes(stored.inner, stored.inner_scales), Codes(stored.outer, stored.outer_scales)
-        self.matrix = stored._replace(
-            outer_scales=stored.outer_scales.double(), inner_scales=stored.inner_scales.double()
-        ).decoded()
-        self.key = key_of(layout, stored.storage)
-        self.plan = quantized_plan_for(self.key)
-        self.table = self.plan.new_table(device)
-
-    def __call__(self, x):
-        return quantized_linear(x, *self.factors[::-1], self.bias, self.table, self.key)
-
-    @property
-    def tolerance(self):
-        """Unpacking rounds both factors once more."""
-        return 1.4 * super().tolerance
+        super().__init__(layout, dtype, device, bias, CODECS[storage])
 
 
 BLASTS = {
@@ -141,23 +146,13 @@ BLASTS = {
 }
 
 
-class BlastCase:
-    def __init__(self, layout, dtype, device="cpu", bias=True):
-        self.layout, self.dtype, self.device = layout, dtype, device
-        self.matrix = random_blast(layout, dtype, device)
-        self.bias = torch.randn(layout.shape[0], dtype=dtype, device=device) if bias else None
-
-    input = Case.input
-
-    def __call__(self, x):
-        return blast_linear(x, *self.matrix, self.bias)
-
+class BlastCase(Case):
     def exact(self, x):
-        """By the definition, tile by tile."""
-        outer, inner, mixing = (factor.double() for factor in self.matrix)
+        """Multiply by the definition, tile by tile."""
+        outer, inner, mixing = self.exact_weight().factors()
         rows = ([left * mixing[:, i, j] @ right for j, right in enumerate(inner)] for i, left in enumerate(outer))
         return x.double() @ torch.cat([torch.cat(row, 1) for row in rows]).T + (0 if self.bias is None else self.bias)
 
-    def check(self, x, y):
-        assert y.shape == (*x.shape[:-1], self.layout.shape[0]) and y.dtype == self.dtype
-        assert relative_error(y, self.exact(x)) <= TOLERANCE[self.dtype]
+    def in_triton(self, x, hopper):
+        """Run the Triton kernels, whatever the device."""
+        return self.run_layer(x, dispatch.bind(self.request(len(x), hopper), [(dispatch.KERNELS["blast"], None)]).run)

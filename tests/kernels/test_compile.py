@@ -9,15 +9,12 @@ import torch
 import blrinfer
 from blrinfer.formats.blast import BlastLayout
 from blrinfer.formats.grid import Grid
-from blrinfer.formats.quantized import STORAGES
-from blrinfer.kernels import dispatch, tuning
-from blrinfer.kernels.blast import linear as blast
-from blrinfer.kernels.dispatch import Card, fused_route, route_for
+from blrinfer.kernels import backends, dispatch, tuning
+from blrinfer.kernels.backends import Card
 from blrinfer.kernels.gemm import program
-from blrinfer.kernels.launch import Launcher, Variant
+from blrinfer.kernels.launch import Launcher
 from blrinfer.kernels.plan import stages
-from blrinfer.kernels.quantized import dispatch as quantized
-from tests.kernels.cases import ALIGNED, MONARCH, NARROW, SMALL, BlastCase, Case, CodeCase, layout
+from tests.kernels.cases import ALIGNED, MONARCH, NARROW, SMALL, STORAGES, BlastCase, Case, CodeCase, layout
 from tests.linalg.cases import random_tlr
 from workbench.synthetic import varied_layout
 
@@ -58,10 +55,15 @@ def compile_only(monkeypatch, capability):
 
 def build(monkeypatch, capability, case, first, make_stage):
     built = compile_only(monkeypatch, capability)
-    kernels = [make_stage(case.plan.first if first else case.plan.second), lambda *_: None]
+    kernels = [make_stage(case.request(3, capability == 90, number=0 if first else 1)), lambda *_: None]
     case.run_stages(case.input(3), *(kernels if first else kernels[::-1]))
     (kernel,) = built
     return kernel
+
+
+def run_as_chosen(monkeypatch, case, request):
+    monkeypatch.setattr(backends, "card_of", lambda _: Card(9 if request.hopper else 8, request.processors))
+    case.run_layer(case.input(request.tokens), dispatch.bind(request, dispatch.choose(request)).run)
 
 
 def portable_configs():
@@ -86,10 +88,10 @@ def portable_builds():
 
 @pytest.mark.parametrize(("config", "first", "capability"), portable_builds(), ids=str)
 def test_portable_kernel_fits_a_small_card(config, first, capability, monkeypatch):
-    from blrinfer.kernels.portable import PortableStage
+    from blrinfer.kernels.portable.kernel import PortableStage
 
     case = Case(SMALL["inner-pivots-in-rows"], torch.bfloat16)
-    kernel = build(monkeypatch, capability, case, first, lambda placed: PortableStage(placed, config, False, None))
+    kernel = build(monkeypatch, capability, case, first, lambda request: PortableStage(request, config))
     assert kernel.metadata.shared <= SMALL_CARD_SHARED_BYTES
     ptx = kernel.asm["ptx"]
     assert "mma.sync" in ptx and "cp.async.cg" in ptx and "griddepcontrol" not in ptx
@@ -97,11 +99,15 @@ def test_portable_kernel_fits_a_small_card(config, first, capability, monkeypatc
 
 @pytest.mark.parametrize("first", [True, False])
 def test_decode_kernel_overlaps_launches_on_hopper(first, monkeypatch):
-    from blrinfer.kernels.portable import PortableStage
+    from blrinfer.kernels.portable.kernel import PortableStage
 
     case = Case(ALIGNED["aligned-grid"], torch.float16)
     kernel = build(
-        monkeypatch, 90, case, first, lambda p: PortableStage(p, tuning.hopper_config(p, 1, 132), True, None)
+        monkeypatch,
+        90,
+        case,
+        first,
+        lambda request: PortableStage(request, tuning.portable(request._replace(tokens=1))),
     )
     assert "griddepcontrol.wait" in kernel.asm["ptx"]
 
@@ -112,7 +118,7 @@ def test_hopper_kernel_keeps_its_multiplications_in_flight(name, first, width, m
     from blrinfer.kernels.hopper.stage import HopperStage
 
     case, config = Case(ALIGNED[name], torch.bfloat16), tuning.HopperConfig(width)
-    kernel = build(monkeypatch, 90, case, first, lambda placed: HopperStage(placed, config, 132, None))
+    kernel = build(monkeypatch, 90, case, first, lambda request: HopperStage(request.placed, config, 132, None))
     assert kernel.metadata.shared <= HOPPER_SHARED_BYTES
     # Short of registers, ptxas waits after every multiplication, and says so only in a remark.
     assert 0 < kernel.asm["sass"].count("WARPGROUP.DEPBAR") <= kernel.asm["sass"].count("HGMMA") / 2
@@ -121,8 +127,8 @@ def test_hopper_kernel_keeps_its_multiplications_in_flight(name, first, width, m
 @pytest.mark.parametrize("rank", [16, 80, 96, 128])
 def test_monarch_kernel_keeps_its_multiplications_in_flight(rank, monkeypatch):
     built, case = compile_only(monkeypatch, 90), Case(layout([256] * 2, [136] * 2, [[rank] * 2] * 2), torch.bfloat16)
-    x, config = case.input(3), tuning.monarch_config(case.layout, 2**14, 132)
-    case.run_layer(x, fused_route(case.layout, config, Variant(x.device, x.dtype, True)).run)
+    x, config = case.input(3), tuning.fused_monarch(case.request(2**14, True))
+    case.run_layer(x, case.route_with([config], True).run)
     (kernel,) = built
     assert kernel.metadata.shared <= HOPPER_SHARED_BYTES
     assert kernel.asm["sass"].count("WARPGROUP.DEPBAR") == 6  # three for each multiplier
@@ -132,9 +138,7 @@ def test_monarch_kernel_keeps_its_multiplications_in_flight(rank, monkeypatch):
 @pytest.mark.parametrize("storage", STORAGES)
 def test_codes_are_unpacked_in_kernels_that_fit_a_small_card(storage, capability, tokens, monkeypatch):
     built, case = compile_only(monkeypatch, capability), CodeCase(ALIGNED["aligned-grid"], storage, torch.bfloat16)
-    x, stages = case.input(tokens), (case.plan.first.stage, case.plan.second.stage)
-    configs = [tuning.code_config(stage, STORAGES[storage], tokens, 84) for stage in stages]
-    case.run_layer(x, case.plan.route_for(configs, capability == 90, Variant(x.device, x.dtype, True)).run)
+    run_as_chosen(monkeypatch, case, case.request(tokens, capability == 90, 84))
     assert len(built) == 2
     for kernel in built:
         assert kernel.metadata.shared <= SMALL_CARD_SHARED_BYTES
@@ -149,10 +153,8 @@ def test_fp8_prefill_is_on_fp8_tensor_cores(pivots, width, products, monkeypatch
     """A dense tile costs a second pass of rounding."""
     ranks = [[256, 128], [128, 256]]
     case = CodeCase(layout([256] * 2, [256] * 2, ranks, pivots, alignment=64), "fp8", torch.bfloat16)
-    for module in (dispatch, quantized):
-        monkeypatch.setattr(module, "card_of", lambda _: Card(9, 132))
     built, x = compile_only(monkeypatch, 90), case.input(3)
-    case.run_layer(x, case.plan.route_for([tuning.HopperConfig(width)] * 2, True, Variant(x.device, x.dtype, True)).run)
+    case.run_layer(x, case.route_with([tuning.HopperConfig(width)] * 2, True).run)
     assert [bool(re.search(r"wgmma\S*e4m3", kernel.asm["ptx"])) for kernel in built] == products
     assert max(kernel.metadata.shared for kernel in built) <= HOPPER_SHARED_BYTES
     assert 0 < built[1].asm["sass"].count("WARPGROUP.DEPBAR") <= built[1].asm["sass"].count("QGMMA") / 2
@@ -161,8 +163,7 @@ def test_fp8_prefill_is_on_fp8_tensor_cores(pivots, width, products, monkeypatch
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_narrow_stage_decodes_in_whole_vectors(dtype, monkeypatch):
     built, case = compile_only(monkeypatch, 90), Case(NARROW, dtype)
-    x, configs = case.input(1), tuning.configs(case.plan.first, case.plan.second, 1, 132, True, True)
-    case.run_layer(x, route_for(case.plan, configs, True, Variant(x.device, x.dtype, True)).run)
+    run_as_chosen(monkeypatch, case, case.request(1, True))
     assert built[0].name == "decode_stage" and "ld.global.v4" in built[0].asm["ptx"]
 
 
@@ -182,10 +183,9 @@ def test_general_product_loads_vectors_and_fits_a_small_card(tile, capability, d
 
 @pytest.mark.parametrize("capability", [86, 90])
 def test_blast_kernels_load_vectors_and_mix_on_tensor_cores(capability, monkeypatch):
-    monkeypatch.setattr(blast, "backend_for", lambda *_: "triton" if capability == 90 else "triton-portable")
     built, case = compile_only(monkeypatch, capability), BlastCase(BlastLayout(16, 16, 8, 688, 1488), torch.bfloat16)
-    case(case.input(1))
-    case(case.input(9))
+    case.in_triton(case.input(1), capability == 90)
+    case.in_triton(case.input(9), capability == 90)
     *decoding, mix = (kernel.asm["ptx"] for kernel in built)
     assert len(decoding) == 2 and "mma.sync" in mix and "st.global.v4" in mix
     assert all("ld.global.v4" in ptx and ("griddepcontrol.wait" in ptx) == (capability == 90) for ptx in decoding)
@@ -194,5 +194,5 @@ def test_blast_kernels_load_vectors_and_mix_on_tensor_cores(capability, monkeypa
 def test_interleaving_moves_whole_vectors(monkeypatch):
     built, case = compile_only(monkeypatch, 86), Case(MONARCH, torch.bfloat16)
     configs, x = (tuning.PortableConfig(64, 64, 64, 4, 3),) * 2, case.input(40)
-    case.run_layer(x, route_for(case.plan, configs, False, Variant(x.device, x.dtype, True)).run)
+    case.run_layer(x, case.route_with(configs, False).run)
     assert len(built) == 3 and not re.search(r"(ld|st)\.global\.b(16|32) ", built[-1].asm["ptx"])

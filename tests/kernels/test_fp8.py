@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from blrinfer.formats.quantized import STORAGES
-from blrinfer.kernels.launch import Variant
-from blrinfer.kernels.tables import JOB_WIDTHS
+from blrinfer.kernels.backends import card_of
+from blrinfer.kernels.dispatch import KERNELS
+from blrinfer.kernels.plan import JOB_WIDTHS
 from blrinfer.kernels.tuning import HopperConfig
 from tests.kernels.cases import ALIGNED, CodeCase, relative_error
 from tests.kernels.test_quantized import FP8_TOLERANCE
@@ -23,9 +23,8 @@ def case():
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("width", JOB_WIDTHS)
 def test_every_list_of_jobs(width, overlap, case):
-    variant = Variant(case.table.device, case.dtype, True)
-    route = case.plan.route_for([HopperConfig(width, overlap)] * 2, True, variant)
-    assert case.plan.rounds_once
+    route = case.route_with([HopperConfig(width, overlap)] * 2, True, card_of(case.table.device).processors)
+    assert route.kernels == (KERNELS["fp8-once"],)
     for x in map(case.input, (129, 5003)):
         case.check(x, case.run_layer(x, route.run), FP8_TOLERANCE)
 
@@ -41,9 +40,8 @@ def test_each_token_keeps_its_precision_at_any_size(case):
     x[1::2, 5] *= 1000
     x[0] = 0
     # The token with the largest sum that the first component can have.
-    (inner, _), width = case.factors, case.layout.widths[0]
+    (_, inner), width = case.weight.factors(), case.layout.widths[0]
     x[2] = 0
-    x[2, :width] = STORAGES["fp8"].decode(*inner, case.layout.inner_size)[:width].sign()
-    exact = case.matrix._replace(outer=case.matrix.outer.double(), inner=case.matrix.inner.double())
-    y, expected = case(x), x.double() @ exact.to_dense().T
+    x[2, :width] = inner[:width].sign()
+    y, expected = case(x), case.exact(x)
     assert not y[0].any() and max(map(relative_error, y[1:], expected[1:])) < 0.07

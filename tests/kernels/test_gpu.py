@@ -8,8 +8,8 @@ import torch
 from blrinfer.errors import BlrinferError
 from blrinfer.formats.blast import BlastLayout
 from blrinfer.formats.grid import Grid
-from blrinfer.kernels import dispatch
-from blrinfer.kernels.tables import JOB_WIDTHS
+from blrinfer.kernels import backends, plan
+from blrinfer.kernels.plan import JOB_WIDTHS
 from blrinfer.kernels.tuning import HopperConfig
 from tests.kernels.cases import ALIGNED, BLASTS, MONARCH, NARROW, SMALL, BlastCase, Case, layout
 from workbench.graphs import captured
@@ -20,15 +20,20 @@ pytestmark = pytest.mark.gpu
 LAYOUTS = SMALL | ALIGNED
 
 
-@pytest.fixture(params=dispatch.BACKENDS)
+@pytest.fixture(params=backends.BACKENDS)
 def backend(request, monkeypatch):
     monkeypatch.setenv("BLRINFER_BACKEND", request.param)
     return request.param
 
 
+def needs_hopper():
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("needs Hopper")
+
+
 def check_stages(case, tokens):
     x = case.input(tokens)
-    case.check(x, case.run_layer(x, case.plan.route(tokens, x.device, x.dtype, case.bias is not None).run))
+    case.check(x, case.run_layer(x, case.route(tokens).run))
 
 
 @pytest.mark.parametrize(("dtype", "bias"), [(torch.bfloat16, False), (torch.float16, True)], ids=str)
@@ -65,10 +70,9 @@ def test_narrow_stage_at_one_token(dtype):
     ("height", "width", "rank", "interleaved"), [(256, 688, 96, False), (120, 40, 16, True), (264, 128, 48, False)]
 )
 def test_monarch_as_one_kernel(height, width, rank, interleaved):
-    if torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("needs Hopper")
+    needs_hopper()
     case = Case(layout([height] * 8, [width] * 3, [[rank] * 3] * 8, interleaved=interleaved), torch.float16, "cuda")
-    assert case.plan.route(2001, case.table.device, case.dtype, True).names[0] == "triton-fused"
+    assert case.route(2001).names[0] == "triton-fused"
     check_stages(case, 2001)
 
 
@@ -85,22 +89,14 @@ def test_blast_matches_float64_in_a_graph_too(shape, dtype, bias, backend):
         case.check(x, results[-1])
 
 
-def hopper_stages(case, config, processors):
-    if torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("needs Hopper")
-    from blrinfer.kernels.hopper.stage import HopperStage
-
-    stages = ((case.plan.first, False), (case.plan.second, True))
-    return [HopperStage(placed, config, processors, (case.table.device, case.dtype, bias)) for placed, bias in stages]
-
-
 @pytest.mark.parametrize("width", JOB_WIDTHS)
 @pytest.mark.parametrize("name", ALIGNED)
 def test_hopper_kernel_with_many_jobs_a_program(name, width):
+    needs_hopper()
     case = Case(ALIGNED[name], torch.float16, "cuda")
     for tokens in (128 * 19 + 1, 129, 127, 65, 3):
         x = case.input(tokens)
-        case.check(x, case.run_stages(x, *hopper_stages(case, HopperConfig(width), 7)))
+        case.check(x, case.run_layer(x, case.route_with([HopperConfig(width)] * 2, True, 7).run))
 
 
 @pytest.mark.parametrize("processors", [7, 100])
@@ -108,10 +104,9 @@ def test_hopper_kernel_with_many_jobs_a_program(name, width):
 @pytest.mark.parametrize("name", ["aligned-grid", "aligned-outer-pivots", "aligned-inner-pivots"])
 def test_overlapped_stages_with_many_jobs_never_read_too_soon(name, width, processors):
     """With fewer programs than multiprocessors, stage 2 starts the moment that stage 1 lets it."""
-    from blrinfer.kernels.hopper.stage import overlapped
-
+    needs_hopper()
     case = Case(ALIGNED[name], torch.float16, "cuda")
-    kernel = overlapped(*hopper_stages(case, HopperConfig(width, overlap=True), processors))
+    kernel = case.route_with([HopperConfig(width, overlap=True)] * 2, True, processors).run
     for tokens in (129, 128 * 19 + 1, 128 * 40):
         x, results = case.input(tokens), []
         case.check(x, expected := case.run_layer(x, kernel))
@@ -121,14 +116,14 @@ def test_overlapped_stages_with_many_jobs_never_read_too_soon(name, width, proce
 
 def test_a_new_length_compiles_no_hopper_kernel():
     case = Case(varied_layout(4096, 4096, Grid(2, 2), 0.5), torch.float16, "cuda")
-    hopper_stages(case, HopperConfig(4), 1)
+    needs_hopper()
     from blrinfer.kernels.hopper.kernel import hopper_stage
 
     case(case.input(1))
     compiled = hopper_stage.device_caches[0][0]
     before = set(compiled)
     for tokens in (100, 300, 600, 1000, 4000):
-        assert case.plan.route(tokens, case.table.device, case.dtype, True).names == ("triton-hopper",) * 2
+        assert case.route(tokens).names == ("triton-hopper",) * 2
         case(case.input(tokens))
     assert set(compiled) == before
 
@@ -198,7 +193,7 @@ def test_threads_and_streams(backend):
 
 
 def test_workspace_is_bounded(backend, monkeypatch):
-    monkeypatch.setattr(dispatch, "WORKSPACE_BYTES", 4 * 2**20)
+    monkeypatch.setattr(plan, "WORKSPACE_BYTES", 4 * 2**20)
     case = Case(ALIGNED["aligned-grid"], torch.bfloat16, "cuda", bias=False)
     x = case.input(40_001)
     case(x)

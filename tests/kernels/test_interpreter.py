@@ -12,13 +12,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 
-from blrinfer.formats.quantized import STORAGES
-from blrinfer.kernels.blast import linear as blast
-from blrinfer.kernels.dispatch import Card, route_for
+from blrinfer.kernels.backends import Card
 from blrinfer.kernels.gemm import program
-from blrinfer.kernels.launch import Variant
 from blrinfer.kernels.tuning import PortableConfig
-from tests.kernels.cases import BLASTS, SMALL, BlastCase, Case, CodeCase, layout, layouts
+from tests.kernels.cases import BLASTS, SMALL, STORAGES, BlastCase, Case, CodeCase, layout, layouts
 from tests.linalg.cases import NAMED
 
 pytest.importorskip("triton")
@@ -31,12 +28,13 @@ CODE_LAYOUTS = {
 
 
 def check(layout, tokens, config, bias=True):
-    from blrinfer.kernels.portable import PortableStage
+    from blrinfer.kernels.portable.kernel import PortableStage
 
     case = Case(layout, torch.float16, bias=bias)
     x = case.input(tokens)
-    first = PortableStage(case.plan.first, config, False, None)
-    case.check(x, case.run_stages(x, first, PortableStage(case.plan.second, config, False, None, layout.interleaved)))
+    first, second = case.request(tokens, False), case.request(tokens, False, number=1)
+    kernels = (PortableStage(own, config) for own in (first, second._replace(interleave=layout.interleaved)))
+    case.check(x, case.run_stages(x, *kernels))
 
 
 if os.environ.get("TRITON_INTERPRET") == "1":
@@ -68,32 +66,31 @@ if os.environ.get("TRITON_INTERPRET") == "1":
     def test_interleaving_in_a_pass_of_its_own():
         case = Case(SMALL["interleaved"], torch.float16)
         configs, x = (PortableConfig(32, 64, 32, 4, 3),) * 2, case.input(37)
-        case.check(x, case.run_layer(x, route_for(case.plan, configs, False, Variant(x.device, x.dtype, True)).run))
+        case.check(x, case.run_layer(x, case.route_with(configs, False).run))
 
     @pytest.mark.parametrize(("tokens", "bias"), [(1, False), (3, True), (261, True)])
     @pytest.mark.parametrize("name", BLASTS)
-    def test_blast(name, tokens, bias, monkeypatch):
-        monkeypatch.setattr(blast, "backend_for", lambda *_: "triton-portable")
+    def test_blast(name, tokens, bias):
         case = BlastCase(BLASTS[name], torch.float16, bias=bias)
         x = case.input(tokens)
-        case.check(x, case(x))
+        case.check(x, case.in_triton(x, False))
 
     @pytest.mark.parametrize("config", CODE_CONFIGS, ids=str)
     @pytest.mark.parametrize("storage", STORAGES)
     @pytest.mark.parametrize("name", CODE_LAYOUTS)
     def test_codes_in_the_kernel(name, storage, config):
         case = CodeCase(CODE_LAYOUTS[name], storage, torch.float16)
-        x, variant = case.input(3), Variant(torch.device("cpu"), torch.float16, True)
-        case.check(x, case.run_layer(x, case.plan.route_for([config] * 2, False, variant).run))
+        x = case.input(3)
+        case.check(x, case.run_layer(x, case.route_with([config] * 2, False).run))
 
     @pytest.mark.parametrize("storage", STORAGES)
     def test_unpacking_in_a_pass_of_its_own(storage):
         from blrinfer.kernels.quantized.kernel import Unpacker
 
         case = CodeCase(SMALL["grid"], storage, torch.float16)
-        factor, size = case.factors[0], case.layout.inner_size
-        unpacked = Unpacker(STORAGES[storage], size, None)(factor)
-        assert torch.equal(unpacked[:size], STORAGES[storage].decode(*factor, size))
+        factor, size = case.weight.stored[1], case.layout.inner_size
+        unpacked = Unpacker(case.plan.codec, (size,), None)(factor)
+        assert torch.equal(unpacked[:size], case.plan.codec.decode(factor, (size,)))
 
     @settings(max_examples=15)
     @given(layouts())

@@ -8,8 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blrinfer.errors import BlrinferError
-from blrinfer.kernels import dispatch
-from blrinfer.kernels.linear import tlr_linear
+from blrinfer.kernels import ops, plan
 from tests.kernels.cases import SMALL, Case, layouts, relative_error
 
 
@@ -32,22 +31,22 @@ def test_any_layout(layout, tokens, bias):
 def test_gradients_match_the_dense_matrix(layout):
     case = Case(layout, torch.float64)
     x = case.input(2, 3)
-    leaves = [t.requires_grad_() for t in (x, case.matrix.outer, case.matrix.inner, case.bias)]
+    leaves = [t.requires_grad_() for t in (x, *case.tensors, case.bias)]
     grad = torch.randn(2, 3, layout.shape[0], dtype=torch.float64)
-    expected = torch.autograd.grad(x @ case.matrix.to_dense().T + case.bias, leaves, grad)
+    expected = torch.autograd.grad(x @ case.weight.to_dense().T + case.bias, leaves, grad)
     for actual, wanted in zip(torch.autograd.grad(case(x), leaves, grad), expected, strict=True):
         torch.testing.assert_close(actual, wanted)
 
 
 def test_operator_is_registered_correctly():
     case = Case(SMALL["outer-pivots"], torch.float32)
-    tensors = (t.requires_grad_() for t in (case.input(5), case.matrix.outer, case.matrix.inner, case.bias))
-    results = torch.library.opcheck(torch.ops.blrinfer.tlr_linear, (*tensors, case.table, case.layout.key))
+    x, *tensors, bias = (t.requires_grad_() for t in (case.input(5), *case.tensors, case.bias))
+    results = torch.library.opcheck(torch.ops.blrinfer.linear, (x, tensors, bias, case.table, case.key))
     assert set(results.values()) == {"SUCCESS"}
 
 
 def test_long_inputs_go_in_runs(monkeypatch):
-    monkeypatch.setattr(dispatch, "WORKSPACE_BYTES", 1)
+    monkeypatch.setattr(plan, "WORKSPACE_BYTES", 1)
     case = Case(SMALL["ragged"], torch.float32)
     assert case.plan.run_length(4) == 1024
     x = case.input(2500)
@@ -92,12 +91,14 @@ def test_tensors_that_do_not_fit_are_refused():
     with pytest.raises(BlrinferError, match=r"input is torch\.float64"):
         case(x.double())
     with pytest.raises(BlrinferError, match="where its ranks need"):
-        tlr_linear(x, case.matrix.outer[1:], case.matrix.inner, None, case.table, case.layout.key)
+        ops.linear(x, [case.tensors[0][1:], case.tensors[1]], None, case.table, case.key)
+    with pytest.raises(BlrinferError, match=r"metadata has 3 entries on cpu; this layer needs \d+ on cpu"):
+        ops.linear(x, case.tensors, None, case.table[:3], case.key)
 
 
 @pytest.mark.parametrize("bias", [True, False])
 def test_uniform_second_stage_is_one_batched_product(bias):
     case = Case(SMALL["interleaved"], torch.float64, bias=bias)
     x, plain = case.input(5), Case(dataclasses.replace(case.layout, interleaved=False), torch.float64, bias=bias)
-    assert plain.plan.second.stage.uniform and not plain.plan.first.stage.uniform
+    assert [placed.stage.uniform for placed in plain.plan.stages] == [False, True]
     plain.check(x, plain(x))

@@ -5,9 +5,8 @@ import torch
 
 from blrinfer.errors import BlrinferError
 from blrinfer.formats.grid import Grid
-from blrinfer.formats.quantized import STORAGES, Codes, QuantizedTLR
-from blrinfer.kernels.quantized.linear import quantized_linear
-from tests.kernels.cases import ALIGNED, SMALL, CodeCase, relative_error
+from blrinfer.kernels import ops
+from tests.kernels.cases import ALIGNED, SMALL, STORAGES, CodeCase, relative_error
 from workbench.graphs import captured
 from workbench.synthetic import varied_layout
 
@@ -27,35 +26,33 @@ def test_in_plain_torch(name, storage):
 @pytest.mark.parametrize("name", ["outer-pivots", "ragged", "interleaved"])
 def test_gradients_are_those_of_the_unpacked_matrix(name, storage):
     case = CodeCase(SMALL[name], storage, torch.float64)
-    (inner, outer), x = case.factors, case.input(5)
-    leaves = [tensor.requires_grad_() for tensor in (x, outer.scales, inner.scales, case.bias)]
-    matrix = QuantizedTLR(case.layout, outer.codes, inner.codes, outer.scales, inner.scales, STORAGES[storage])
-    results = case(x), x @ matrix.decoded().to_dense().T + case.bias
+    ((_, outer_scales), (_, inner_scales)), x = case.weight.stored, case.input(5)
+    leaves = [tensor.requires_grad_() for tensor in (x, outer_scales, inner_scales, case.bias)]
+    results = case(x), x @ case.weight.to_dense().T + case.bias
     for ours, expected in zip(*(torch.autograd.grad(y.square().sum(), leaves) for y in results), strict=True):
         assert relative_error(ours, expected) < 1e-12
 
 
 def test_codes_of_another_size_are_refused(storage):
     case = CodeCase(SMALL["grid"], storage, torch.float32)
-    inner, outer = case.factors
     with pytest.raises(BlrinferError, match="bytes of codes"):
-        quantized_linear(case.input(1), Codes(outer.codes[1:], outer.scales), inner, None, case.table, case.key)
+        ops.linear(case.input(1), [case.tensors[0][1:], *case.tensors[1:]], None, case.table, case.key)
 
 
 def check_on_a_gpu(case, counts):
-    """Gives the names of the kernels that ran."""
-    names = set()
+    """Check each token count, in a CUDA graph too, and return the kernels that ran."""
+    kernels = set()
     for tokens in counts:
         x, results = case.input(tokens), []
-        route = case.plan.route(tokens, x.device, x.dtype, case.bias is not None)
-        tolerance = FP8_TOLERANCE if "tensor cores" in route.names[0] else None
+        route = case.route(tokens)
+        tolerance = FP8_TOLERANCE if route.rounds_source else None
         case.check(x, case.run_layer(x, route.run), tolerance)
         replay = captured([lambda x=x, results=results: results.append(case(x))] * 3)
         x.normal_()
         replay()
         case.check(x, results[-1], tolerance)
-        names |= set(route.names)
-    return names
+        kernels |= set(route.kernels)
+    return kernels
 
 
 @pytest.mark.gpu
@@ -76,7 +73,7 @@ def test_on_a_gpu(name, dtype, bias, storage):
 def test_large_layer_on_a_gpu(backend, storage, monkeypatch):
     monkeypatch.setenv("BLRINFER_BACKEND", backend)
     case = CodeCase(varied_layout(8192, 2048, Grid(4, strips=True), 0.5), storage, torch.bfloat16, "cuda", False)
-    names = check_on_a_gpu(case, (1, 16, 4099))
+    kernels = check_on_a_gpu(case, (1, 16, 4099))
     fp8_cores = backend == "auto" and storage == "fp8" and torch.cuda.get_device_capability()[0] == 9
-    assert any("tensor cores" in name for name in names) == fp8_cores
-    assert any("unpacking" not in name for name in names) == (backend in ("auto", "triton-portable"))
+    assert any(kernel.rounds_source for kernel in kernels) == fp8_cores
+    assert any(type(case.plan.codec) in kernel.codecs for kernel in kernels) == (backend in ("auto", "triton-portable"))

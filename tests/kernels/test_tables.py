@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from blrinfer.kernels.dispatch import Plan
-from blrinfer.kernels.tables import CHUNK, JOB_WIDTHS
+from blrinfer.kernels.plan import CHUNK, JOB_WIDTHS, Plan
 from tests.kernels.cases import ALIGNED, SMALL, Case
 
 
@@ -40,15 +39,15 @@ def follow_jobs(placed, width):
 def test_jobs_compute_the_product(name, width):
     case = Case(ALIGNED[name], torch.float64)
     x = case.input(3)
-    case.check(x, case.run_stages(x, follow_jobs(case.plan.first, width), follow_jobs(case.plan.second, width)))
+    case.check(x, case.run_stages(x, *(follow_jobs(placed, width) for placed in case.plan.stages)))
 
 
 def test_unaligned_layers_have_no_jobs():
     plan = Plan(SMALL["grid"])
-    assert not plan.first.jobs and not plan.second.jobs
+    assert not plan.stages[0].jobs and not plan.stages[1].jobs
 
 
 def test_a_tile_column_is_one_product_and_a_tile_row_one_reduction():
     plan = Plan(SMALL["grid"])
-    assert [(p.width, p.depth) for p in plan.first.stage.fused] == [(24 + 88, 128), (56 + 8, 72)]
-    assert [(p.width, p.depth) for p in plan.second.stage.fused] == [(96, 24 + 56), (160, 88 + 8)]
+    assert [(p.width, p.depth) for p in plan.stages[0].stage.fused] == [(24 + 88, 128), (56 + 8, 72)]
+    assert [(p.width, p.depth) for p in plan.stages[1].stage.fused] == [(96, 24 + 56), (160, 88 + 8)]

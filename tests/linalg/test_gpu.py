@@ -7,7 +7,7 @@ import torch
 
 import blrinfer
 from blrinfer import BlrinferError, TLRMatrix
-from blrinfer.kernels.dispatch import BACKENDS
+from blrinfer.kernels.backends import BACKENDS
 from tests.linalg.cases import NAMED, TOLERANCE, Product, exact, random_tlr
 
 pytestmark = pytest.mark.gpu

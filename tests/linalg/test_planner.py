@@ -12,8 +12,7 @@ import blrinfer
 from blrinfer.kernels.gemm.batched import batches
 from blrinfer.kernels.gemm.operands import Compressed, Dense
 from blrinfer.kernels.gemm.schedule import Rectangle, Scheduler
-from blrinfer.kernels.gemm.steps import Field, steps_of
-from blrinfer.kernels.gemm.table import most_bytes
+from blrinfer.kernels.gemm.steps import Field, most_bytes, steps_of
 from blrinfer.linalg.checks import describe
 from tests.kernels.cases import layout
 from tests.linalg.cases import products, random_tlr

@@ -9,7 +9,7 @@ import transformers
 
 import blrinfer
 from blrinfer.eval.speed import decode
-from blrinfer.kernels.dispatch import BACKENDS
+from blrinfer.kernels.backends import BACKENDS
 from blrinfer.models import generation
 from blrinfer.models.checkpoint.summary import inspect
 from blrinfer.sizes import parse_size

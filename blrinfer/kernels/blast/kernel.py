@@ -1,7 +1,6 @@
 """The Triton kernels of a BLAST layer: the mixing between two batched GEMMs, and two kernels for decoding."""
 
-from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import triton
 import triton.language as tl
@@ -9,8 +8,9 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from blrinfer.formats.blast import Blast, BlastLayout
-from blrinfer.kernels.launch import Launcher, Variant
+from blrinfer.kernels.launch import Launcher
 from blrinfer.kernels.prefetch import prefetch
+from blrinfer.kernels.tuning import Request
 
 _MIX_TOKENS = 256
 _DECODE_VALUES = 4096  # weights that a program has in flight
@@ -19,7 +19,7 @@ _DECODE_ROWS = 4  # outputs of one program
 
 @triton.jit
 def _mixing_of(mixing: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr, SLOTS: tl.constexpr) -> tl.tensor:
-    """The grid's weights for this program's component, padded with zeros."""
+    """Return the grid's weights for this program's component, padded with zeros."""
     row, column = tl.arange(0, SLOTS)[:, None], tl.arange(0, SLOTS)[None, :]
     own = mixing + tl.program_id(0).to(tl.int64) * (ROWS * COLUMNS)
     return tl.load(own + row * COLUMNS + column, mask=(row < ROWS) & (column < COLUMNS), other=0.0)
@@ -36,7 +36,7 @@ def blast_mix(
     SLOTS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """middle: [blocks, rank, 8 * eighths tokens], in place, so that only one intermediate has to stay in L2."""
+    """Mix middle [blocks, rank, 8 * eighths tokens] in place, so that only one intermediate has to stay in L2."""
     block = tl.arange(0, SLOTS)[:, None]
     token = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     places = middle + (block * rank + tl.program_id(0)).to(tl.int64) * (8 * eighths) + token
@@ -55,7 +55,7 @@ def _dots(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> tl.tensor:
-    """The dot product of each run of weights with its vector, in float32."""
+    """Return the dot product of each run of weights with its vector, in float32."""
     k = tl.arange(0, BLOCK)[None, :]
     if OVERLAP:
         # This kernel may start while the one before it still runs, and can fetch its weights into L2 meanwhile.
@@ -85,7 +85,7 @@ def blast_inner(
     BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """One component of one token, through all inner factors and the mixing. middle: [tokens, rows, rank]."""
+    """Take one component of one token through all inner factors and the mixing, into middle [tokens, rows, rank]."""
     component, token, block = tl.program_id(0), tl.program_id(1), tl.arange(0, SLOTS)
     runs = inner + (tl.minimum(block, COLUMNS - 1) * RANK + component).to(tl.int64) * WIDTH
     parts = _dots(runs, x + (token * COLUMNS + block) * WIDTH, block < COLUMNS, WIDTH, BLOCK, OVERLAP)
@@ -118,8 +118,8 @@ def blast_outer(
 class BlastKernels:
     """The kernels, bound to one layout."""
 
-    def __init__(self, layout: BlastLayout, overlap: bool, variant: Variant) -> None:
-        """`overlap` turns on programmatic dependent launch, which needs Hopper."""
+    def __init__(self, request: Request) -> None:
+        layout, overlap, variant = cast(BlastLayout, request.plan.layout), request.hopper, request.variant
         self._layout, slots = layout, triton.next_power_of_2(max(layout.grid))
         grid, options = {"ROWS": layout.rows, "COLUMNS": layout.columns}, {"num_warps": 4, "launch_pdl": overlap}
 
@@ -142,6 +142,3 @@ class BlastKernels:
         middle = x.new_empty(tokens, layout.rows, layout.rank)
         self._inner((layout.rank, tokens), device, x, matrix.inner, matrix.mixing, middle)
         self._outer((-(-layout.shape[0] // _DECODE_ROWS), tokens), device, middle, matrix.outer, bias, y)
-
-
-kernels_for = cache(BlastKernels)

@@ -1,4 +1,4 @@
-"""A step in plain torch. GEMMs of one shape that lie evenly apart go out as one strided batched GEMM."""
+"""A step as strided batched GEMMs in torch, or as one grouped GEMM in cuBLAS with a group for each shape."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -9,9 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from blrinfer.kernels.gemm.steps import Field, Step
+from blrinfer.kernels.cublas.grouped import Group, GroupedGemm
+from blrinfer.kernels.gemm.steps import Field, Step, Table
 
 _OFFSETS = [Field.LEFT, Field.RIGHT, Field.OUT]
+_SHAPE = [Field.M, Field.N, Field.K, Field.LEFT_STRIDE, Field.RIGHT_STRIDE, Field.OUT_STRIDE]
 _setting = threading.RLock()
 
 
@@ -38,7 +40,7 @@ class _View(NamedTuple):
 
 
 def batches(gemms: np.ndarray) -> list[range]:
-    """Runs of GEMMs that differ only by a constant, forward step in their offsets."""
+    """Return the runs of GEMMs that differ only by a constant, forward step in their offsets."""
     steps = np.diff(gemms, axis=0)
     offsets = steps[:, _OFFSETS]
     joinable = np.all(np.delete(steps, _OFFSETS, axis=1) == 0, axis=1) & np.all(offsets >= 0, axis=1)
@@ -72,3 +74,25 @@ class BatchedStep:
                 for (tensor, start), view in zip(bases, views, strict=True)
             )
             multiply(out, left, right, alpha=alpha, beta=beta)
+
+
+def has_aligned_offsets(step: Step, itemsize: int) -> bool:
+    return not (step.gemms[:, _OFFSETS] * itemsize % 16).any()
+
+
+class GroupedStep:
+    def __init__(self, step: Step, table: Table, tf32: bool) -> None:
+        # A grouped call takes no GEMM without depth.
+        deep = step.gemms[:, Field.K] > 0
+        self._empty = None if deep.all() else BatchedStep(step._replace(gemms=step.gemms[~deep]))
+        shapes, owners, sizes = np.unique(step.gemms[deep][:, _SHAPE], axis=0, return_inverse=True, return_counts=True)
+        groups = [Group(*shape, size) for shape, size in zip(shapes.tolist(), sizes.tolist(), strict=True)]  # type: ignore[call-arg]
+        self._gemm = GroupedGemm(groups, step.by_columns, tf32) if groups else None
+        offsets = step.gemms[deep][np.argsort(owners.ravel(), kind="stable")][:, _OFFSETS].T
+        self._at, self._count = table.append(offsets), offsets.shape[1]
+
+    def __call__(self, tensors: Sequence[Tensor], table: Tensor, alpha: float, beta: float) -> None:
+        if self._empty:
+            self._empty(tensors, table, alpha, beta)
+        if self._gemm:
+            self._gemm(tensors, table.as_strided((3, self._count), (self._count, 1), self._at), alpha, beta)

@@ -9,10 +9,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from blrinfer.kernels.gemm.steps import Field, Step
-from blrinfer.kernels.gemm.table import Table
+from blrinfer.kernels.gemm.steps import Field, Step, Table
 from blrinfer.kernels.launch import Launcher
-from blrinfer.kernels.portable import aligned, multiply
+from blrinfer.kernels.portable.kernel import aligned, multiply
 from blrinfer.kernels.tuning import PortableConfig
 
 _FIELDS = tl.constexpr(len(Field))
@@ -22,7 +21,7 @@ _FIELDS = tl.constexpr(len(Field))
 def _lines(
     start: tl.tensor, gemm: tl.tensor, lines: tl.tensor, ALONG_DEPTH: tl.constexpr, GRANULE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Where an operand's rows or columns start, and their step in depth. `gemm` points to its offset and stride."""
+    """Return where an operand's rows or columns start, and their step in depth. `gemm` points to offset and stride."""
     start, stride = start + aligned(tl.load(gemm), GRANULE), aligned(tl.load(gemm + 1), GRANULE)
     if ALONG_DEPTH:
         pointers, step = start + lines * stride, 1
@@ -87,7 +86,7 @@ def _blocks(gemms: np.ndarray, config: PortableConfig) -> np.ndarray:
 
 
 def step_config(gemms: np.ndarray, itemsize: int, processors: int) -> PortableConfig:
-    """The largest block that fills the card, with no more stages than the depth has steps. All fit in 99 KB."""
+    """Return the largest block that fills the card, with no more stages than the depth has steps. All fit in 99 KB."""
     depth = int(gemms[:, Field.K].max())
     block_k = 16 if itemsize > 2 else 32 if depth <= 256 else 64
     stages = 1 if depth <= block_k else 3

@@ -11,7 +11,7 @@ from blrinfer.kernels.plan import stages
 
 
 def starts(sizes: np.ndarray | tuple[int, ...]) -> np.ndarray:
-    """Prefix sums, from zero to the total."""
+    """Return the prefix sums, from zero to the total."""
     return np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64)
 
 
@@ -59,7 +59,7 @@ class Compressed:
 
     @cached_property
     def ranks(self) -> np.ndarray:
-        """As stored, with their padding."""
+        """The ranks as stored, with their padding."""
         return self._of_tiles("stored_rank")
 
     @cached_property

@@ -8,13 +8,11 @@ import torch
 from torch import Tensor
 
 from blrinfer.errors import BlrinferError
-from blrinfer.kernels.dispatch import HALF_TYPES, card_of, obstacle_to
-from blrinfer.kernels.gemm.batched import BatchedStep, batches, float32_precision
-from blrinfer.kernels.gemm.grouped import GroupedStep, has_aligned_offsets
+from blrinfer.kernels.backends import BACKENDS, HALF_TYPES, card_of, obstacle_to
+from blrinfer.kernels.gemm.batched import BatchedStep, GroupedStep, batches, float32_precision, has_aligned_offsets
 from blrinfer.kernels.gemm.operands import Compressed, Dense, Operand
 from blrinfer.kernels.gemm.schedule import Rectangle
-from blrinfer.kernels.gemm.steps import Field, Step, steps_of
-from blrinfer.kernels.gemm.table import Table
+from blrinfer.kernels.gemm.steps import Field, Step, Table, steps_of
 
 StepKernel = Callable[[Sequence[Tensor], Tensor, float, float], None]  # (left, right, out), table, alpha, beta
 
@@ -34,14 +32,14 @@ class Target(NamedTuple):
 
 
 def _obstacle(backend: str, step: Step, target: Target) -> str | None:
-    obstacle = obstacle_to(backend, target.device, target.dtype, _TRITON_TYPES)
+    obstacle = obstacle_to(BACKENDS[backend][-1], target.device, target.dtype, _TRITON_TYPES)
     if backend == "cublas" and not (target.aligned and has_aligned_offsets(step, target.dtype.itemsize)):
         return obstacle or "it needs tensors, tiles and rows that start on 16-byte boundaries"
     return obstacle
 
 
 def choose_backend(step: Step, target: Target) -> str:
-    """Plain cuBLAS, through torch, is fastest where its calls are few or large. Otherwise one launch is."""
+    """Return the step's back end. Torch is fastest where its calls are few or large, and otherwise one launch is."""
     if target.backend != "auto":
         if obstacle := _obstacle(target.backend, step, target):
             raise BlrinferError(f"BLRINFER_BACKEND={target.backend} cannot run: {obstacle}")
@@ -64,10 +62,10 @@ def kernel_for(backend: str, step: Step, first: Operand, table: Table, target: T
     from blrinfer.kernels.gemm.kernel import TritonStep, step_config
 
     card = card_of(target.device)
-    assert card is not None and isinstance(first, Compressed)
+    assert isinstance(first, Compressed)
     config = step_config(step.gemms if step.fused is None else step.fused, target.dtype.itemsize, card.processors)
     scatter_at = 0 if step.fused is None else table.scatter_of(first)
-    options = (target.aligned, target.tf32, card.major == 9 and backend == "triton")
+    options = (target.aligned, target.tf32, card.major == 9 and "hopper" in BACKENDS[backend])
     return TritonStep(step, table, scatter_at, config, options, (target.device, target.dtype))
 
 

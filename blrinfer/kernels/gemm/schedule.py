@@ -76,7 +76,7 @@ class Scheduler:
         return cost._replace(terminal=cost.terminal[::-1])
 
     def _best(self, rows: range, columns: range, budget: float) -> Rectangle | None:
-        """The cheaper of the orders that fit."""
+        """Return the cheaper of the orders that fit."""
         costs = {rectangle: self.cost(rectangle) for rectangle in (Rectangle(rows, columns, n) for n in self._orders)}
         fitting = (rectangle for rectangle, cost in costs.items() if cost.elements <= budget)
         return min(fitting, key=lambda rectangle: costs[rectangle].second + costs[rectangle].last, default=None)
@@ -86,7 +86,7 @@ class Scheduler:
         return max(min(self.cost(Rectangle(*tile, left)).elements for left in self._orders) for tile in tiles)
 
     def most(self) -> int:
-        """Enough for all of C at once, in its cheaper order."""
+        """Return enough elements for all of C at once, in its cheaper order."""
         return self.cost(self.whole(self._rows, self._columns)).elements
 
     def whole(self, rows: range, columns: range) -> Rectangle:
@@ -95,7 +95,7 @@ class Scheduler:
         return rectangle
 
     def rectangles(self, budget: int) -> list[Rectangle]:
-        """The widest block of tile columns in which every row fits, then its longest runs of rows, and so on."""
+        """Cut C into the widest blocks of tile columns in which every row fits, and each into its longest runs."""
         wide, long = (self._rows, self._columns) if self._columns_last else (self._columns, self._rows)
 
         def best(block: range, run: range) -> Rectangle | None:
@@ -107,13 +107,13 @@ class Scheduler:
         return [rectangle for rectangle in found if rectangle]
 
     def for_runs(self, runs: int) -> int:
-        """A budget that gives at most that many rectangles, where one element less gives more."""
+        """Return a budget that gives at most that many rectangles, where one element less gives more."""
         budgets = range(self.least(), self.most())
         return budgets.start + bisect_left(budgets, True, key=lambda budget: len(self.rectangles(budget)) <= runs)
 
 
 def _cuts(whole: range, fits: Callable[[range], object]) -> Iterator[range]:
-    """Pieces from the start on, each the longest that fits."""
+    """Yield pieces from the start on, each the longest that fits."""
     while whole:
         length = _longest(whole, fits)
         if not length:

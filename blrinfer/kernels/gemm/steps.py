@@ -15,6 +15,8 @@ from enum import IntEnum
 from typing import Literal, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from blrinfer.formats.layout import round_up
 from blrinfer.kernels.gemm.operands import Compressed, Dense, Operand, starts
@@ -81,7 +83,7 @@ def _step(
 
 
 def _diagonal(matrix: Compressed, buffer: Buffer, k: np.ndarray) -> _View:
-    """Numbers past the end of the diagonal give a view that must not be used."""
+    """Return the view of diagonal tiles k. For k past the diagonal's end it must not be used."""
     k = np.minimum(k, len(matrix.diagonal_offsets) - 2)
     strides = np.array(matrix.heights if matrix.diagonal_by_columns else matrix.widths)
     return _View(buffer, matrix.diagonal_offsets[k], strides[k], matrix.diagonal_by_columns)
@@ -172,7 +174,7 @@ def _before(sizes: np.ndarray, axis: int) -> np.ndarray:
 
 
 def steps_of(a: Operand, b: Operand, c: Dense, rectangle: Rectangle, corner: bool = False) -> list[list[Step]]:
-    """The steps that fill the workspace, then those that write C. With `corner`, C holds this rectangle alone."""
+    """Return the steps that fill the workspace, then those that write C. With `corner`, C is the rectangle alone."""
     rows, columns, left = rectangle
     if left:
         a, b, c, rows, columns = b.T, a.T, c.T, columns, rows
@@ -185,3 +187,33 @@ def steps_of(a: Operand, b: Operand, c: Dense, rectangle: Rectangle, corner: boo
 def _mirrored(step: Step) -> Step:
     left, right, out = step.buffers
     return step._replace(buffers=(_MIRROR[left], _MIRROR[right], out))
+
+
+class Table:
+    """The integers that a product's kernels read on the device."""
+
+    def __init__(self) -> None:
+        self._parts, self._length = [np.zeros(0, np.int64)], 0
+        self._scatters: dict[Compressed, int] = {}
+
+    def append(self, values: np.ndarray) -> int:
+        """Add the values, and return their place."""
+        self._parts.append(values.ravel())
+        self._length += values.size
+        return self._length - values.size
+
+    def scatter_of(self, matrix: Compressed) -> int:
+        if matrix not in self._scatters:
+            self._scatters[matrix] = self.append(matrix.scatter)
+        return self._scatters[matrix]
+
+    def to_tensor(self, device: torch.device) -> Tensor:
+        return torch.from_numpy(np.concatenate(self._parts)).to(device)
+
+
+def most_bytes(a: Operand, b: Operand) -> int:
+    """Return a bound, for any schedule, on the table and the pointers that a grouped call makes of it."""
+    tiles, depth = len(a.heights) * len(b.widths), len(a.widths)
+    compressed = [operand for operand in (a, b) if isinstance(operand, Compressed)]
+    gemms = tiles * (depth * len(compressed) + 1 + 4 * any(operand.diagonal for operand in compressed))
+    return 8 * (len(Field) * gemms + sum(int(operand.ranks.sum()) for operand in compressed))

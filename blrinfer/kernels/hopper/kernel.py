@@ -23,15 +23,8 @@ from blrinfer.kernels.hopper.primitives import (
     tma_load,
     tma_store,
 )
-from blrinfer.kernels.hopper.schedule import (
-    locate,
-    next_item,
-    post,
-    receive,
-    release_next_kernel,
-    wait_for_source,
-)
-from blrinfer.kernels.tables import CHUNK
+from blrinfer.kernels.hopper.schedule import locate, next_item, post, receive, release_next_kernel, wait_for_source
+from blrinfer.kernels.plan import CHUNK
 from blrinfer.kernels.tuning import HOPPER_BLOCK_M
 
 _M = gl.constexpr(HOPPER_BLOCK_M)
@@ -48,20 +41,20 @@ def _field(job: gl.tensor, INDEX: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _slot(last: gl.tensor, position: gl.tensor, SLOTS: gl.constexpr) -> gl.tensor:
-    """The slot of a job's step, or after the steps of its result. `last` is that of the result before."""
+    """Return the slot of a job's step, or after the steps of its result. `last` is that of the result before."""
     return (last + 1 + position) % SLOTS
 
 
 @gluon.jit
 def _view(buffers: Shared, ROWS: gl.constexpr, COLUMNS: gl.constexpr) -> Shared:
-    """Buffers of one chunk each as blocks [ROWS, COLUMNS]. A swizzled block is its chunks, one after another."""
+    """View buffers of one chunk each as blocks [ROWS, COLUMNS]. A swizzled block is its chunks, one after another."""
     blocks: gl.constexpr = buffers.shape[0] * buffers.shape[1] * _CHUNK // (ROWS * COLUMNS)
     return reinterpret(buffers, buffers.dtype, [blocks, ROWS, COLUMNS], buffers.layout)
 
 
 @gluon.jit
 def _as_target(buffers: Shared, target: tma.tensor_descriptor) -> Shared:
-    """Buffers in the target's type. In 8 bits each has twice the rows, and a result fills the first half."""
+    """View buffers in the target's type. In 8 bits each has twice the rows, and a result fills the first half."""
     rows: gl.constexpr = buffers.shape[1] * 16 // target.dtype.primitive_bitwidth
     return reinterpret(buffers, target.dtype, [buffers.shape[0], rows, _CHUNK], target.layout)
 
@@ -70,7 +63,7 @@ def _as_target(buffers: Shared, target: tma.tensor_descriptor) -> Shared:
 def _result_buffer(
     results: gl.tuple, slot: gl.tensor, INDEX: gl.constexpr, ROWS: gl.constexpr, PART: gl.constexpr
 ) -> Shared:
-    """Where one chunk of a result waits to be stored. A slot has room for three, the spare takes a fourth."""
+    """Return where a chunk of a result waits to be stored. A slot has room for three, the spare takes a fourth."""
     sources, panels, spare = results
     parts: gl.constexpr = spare.shape[0] * spare.shape[1] // ROWS
     if INDEX == 0:
@@ -85,7 +78,7 @@ def _result_buffer(
 
 @gluon.jit
 def _first_rows(token: gl.tensor, tokens: gl.tensor, ROWS: gl.constexpr) -> gl.tuple:
-    """Where each TMA block of an item starts. With two, the second can move back, so that 64 tokens are in bounds."""
+    """Return where each TMA block of an item starts. A second one can move back, so that 64 tokens are in bounds."""
     if ROWS == _M:
         rows = (token,)
     else:
@@ -211,7 +204,7 @@ def _accumulator(N: gl.constexpr, FP8: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _operand(buffers: Shared, index: gl.tensor, ROWS: gl.constexpr, FP8: gl.constexpr) -> Shared:
-    """A block [ROWS, depth]. In 8 bits its rows are as many bytes, and twice the values."""
+    """Return a block [ROWS, depth]. In 8 bits its rows are as many bytes, and twice the values."""
     blocks = _view(buffers, ROWS, _CHUNK)
     if FP8:
         layout: gl.constexpr = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=8, rank=2)
@@ -223,7 +216,7 @@ def _operand(buffers: Shared, index: gl.tensor, ROWS: gl.constexpr, FP8: gl.cons
 
 @gluon.jit
 def _panel(panels: Shared, chunk: gl.tensor, N: gl.constexpr, BY_WIDTH: gl.constexpr, FP8: gl.constexpr) -> Shared:
-    """[depth, N], from the given chunk of the panel buffers on."""
+    """Return a block [depth, N], from the given chunk of the panel buffers on."""
     if BY_WIDTH:
         panel = _operand(panels, chunk // (N // _CHUNK), N, FP8).permute((1, 0))
     else:

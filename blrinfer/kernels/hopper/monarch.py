@@ -5,6 +5,9 @@ by the inner factor, and the result at once by the outer one. A taller row takes
 repeats the first product.
 """
 
+from collections.abc import Sequence
+from typing import cast
+
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -22,8 +25,8 @@ from blrinfer.kernels.hopper.primitives import (
     tma_load,
 )
 from blrinfer.kernels.launch import Launcher
-from blrinfer.kernels.tables import CHUNK
-from blrinfer.kernels.tuning import HOPPER_BLOCK_M, MonarchConfig
+from blrinfer.kernels.plan import CHUNK
+from blrinfer.kernels.tuning import HOPPER_BLOCK_M, MonarchConfig, Request
 
 _M = gl.constexpr(HOPPER_BLOCK_M)
 _HALF = gl.constexpr(HOPPER_BLOCK_M // 2)
@@ -37,7 +40,7 @@ def _layout(columns: int) -> gl.NVMMADistributedLayout:
 
 @gluon.jit
 def _span(column: gl.tensor, width: gl.tensor) -> gl.tuple:
-    """How far before its tile a walk starts, so that it reads the source in whole cache lines, and its steps."""
+    """Return how far before its tile a walk starts, to read the source in whole cache lines, and its steps."""
     early = column * width % _CHUNK
     # If ptxas saw a way past the loop over them, it would wait after every multiplication at some ranks.
     return early, gl.maximum(gl.cdiv(early + width, _CHUNK), 1)
@@ -45,7 +48,7 @@ def _span(column: gl.tensor, width: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def _load_inner(source: tma.tensor_descriptor, inners: gl.tuple, ring: gl.tuple, walk: gl.tuple) -> None:
-    """A slot for each chunk of each tile's width. Outside that width the inner factor is out of bounds, and so zero."""
+    """Fill a slot for each chunk of each tile's width. Past it the inner factor is out of bounds, and so zero."""
     sources, panels, free, filled = ring
     token, row, _, rows, columns, _, width, rank = walk
     height: gl.constexpr = _M + panels[0].shape[1] + (len(panels) - 1) * panels[0].shape[1] // 2
@@ -68,7 +71,7 @@ def _load_inner(source: tma.tensor_descriptor, inners: gl.tuple, ring: gl.tuple,
 
 @gluon.jit
 def _load_outer(outer: tma.tensor_descriptor, ring: gl.tuple, walk: gl.tuple) -> None:
-    """A slot for each tile."""
+    """Fill a slot for each tile."""
     pieces, free, filled = ring
     _, row, first, _, columns, _, _, rank = walk
     count: gl.constexpr = pieces.shape[0] // free.shape[0]
@@ -91,7 +94,7 @@ def _zeros(N: gl.constexpr) -> gl.tensor:
 def _first_product(
     ring: gl.tuple, start: gl.tensor, steps: gl.tensor, PIECE: gl.constexpr, PART: gl.constexpr
 ) -> gl.tuple:
-    """The intermediate of one tile, in pieces."""
+    """Return the intermediate of one tile, in pieces."""
     sources, panels, free, filled = ring
     R: gl.constexpr = panels[0].shape[1]
     total, rest, slot = hopper.warpgroup_mma_init(_zeros(R)), hopper.warpgroup_mma_init(_zeros(max(16, R // 2))), start
@@ -204,17 +207,16 @@ def monarch_layer(
 
 
 class MonarchLayer:
-    """The kernel, bound to one layout. It is called as a route's two stages are, and needs no intermediate or table."""
+    """The kernel, bound to one layout. It needs no intermediate and no table."""
 
-    def __init__(self, layout: TLRLayout, config: MonarchConfig, variant: object) -> None:
-        self._layout, self._config = layout, config
+    def __init__(self, request: Request, config: MonarchConfig) -> None:
+        self._layout, self._config = cast(TLRLayout, request.plan.layout), config
         constants = {"PIECES": config.rank // config.piece, "SLOTS": config.slots, "OUTER_SLOTS": config.outer_slots}
         options = {"num_warps": 4, "launch_pdl": True}
-        self.launcher = Launcher(monarch_layer, constants, options, (variant, config))
+        self.launcher = Launcher(monarch_layer, constants, options, (request.variant, config))
 
-    def __call__(
-        self, x: Tensor, inner: Tensor, outer: Tensor, bias: Tensor | None, _: Tensor, y: Tensor, __: Tensor
-    ) -> None:
+    def __call__(self, buffers: Sequence[Tensor], factors: Sequence[Tensor], bias: Tensor | None, _: Tensor) -> None:
+        x, y, (outer, inner) = buffers[0], buffers[-1], factors
         config, (rows, columns), tile = self._config, self._layout.grid, self._layout.tiles[0]
         tokens, components = x.numel() // (columns * tile.width), rows * columns * tile.stored_rank
         first, rest = config.parts

@@ -11,7 +11,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from blrinfer.kernels.tables import CHUNK
+from blrinfer.compat import shared_reinterpret
+from blrinfer.kernels.plan import CHUNK
 
 Shared: TypeAlias = gl.shared_memory_descriptor
 
@@ -19,7 +20,7 @@ Shared: TypeAlias = gl.shared_memory_descriptor
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
-reinterpret = getattr(Shared, "reinterpret", None) or Shared._reinterpret
+reinterpret = shared_reinterpret()
 
 
 @gluon.jit
@@ -29,7 +30,7 @@ def instruction(TEXT: gl.constexpr) -> None:
 
 @gluon.jit
 def column_runs(block: gl.tensor, WIDTH: gl.constexpr) -> gl.tuple:
-    """An accumulator's columns in runs of that width. This moves no data."""
+    """Return an accumulator's columns in runs of that width. This moves no data."""
     if block.shape[1] > WIDTH:
         left, right = block.reshape(block.shape[0], 2, block.shape[1] // 2).permute(0, 2, 1).split()
         found = column_runs(left, WIDTH) + column_runs(right, WIDTH)

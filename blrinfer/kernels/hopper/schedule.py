@@ -23,7 +23,7 @@ _FIELDS = gl.constexpr(12)  # of a Job, with its four targets
 
 @gluon.jit
 def locate(schedule: gl.tuple, item: gl.tensor) -> gl.tuple:
-    """The place of the item's job in the table, and its first token. After the last item that is `tokens`."""
+    """Return the place of the item's job in the table, and its first token. After the last item that is `tokens`."""
     tokens, group, jobs_at, count = schedule
     row_blocks = gl.cdiv(tokens, _M)
     # A group of token blocks takes each job together.
@@ -36,7 +36,7 @@ def locate(schedule: gl.tuple, item: gl.tensor) -> gl.tuple:
 
 @gluon.jit
 def next_item(turn: gl.tensor, counter: gl.tensor, early: gl.tensor, INNER: gl.constexpr) -> gl.tensor:
-    """This program's item in a turn after the first. Dealt items go left to right, then right to left."""
+    """Return this program's item in a turn after the first. Dealt items go left to right, then right to left."""
     item = turn * gl.num_programs(0)
     item += gl.where(turn % 2 == 0, gl.program_id(0), gl.num_programs(0) - 1 - gl.program_id(0))
     if not INNER and early > 0:
@@ -46,14 +46,14 @@ def next_item(turn: gl.tensor, counter: gl.tensor, early: gl.tensor, INNER: gl.c
 
 @gluon.jit
 def wait_for_source(token: gl.tensor, early: gl.tensor, INNER: gl.constexpr) -> None:
-    """Every access to the source and the target, but the copier's, comes after a post. So this orders them all."""
+    """Wait for the kernel before. Every access to source and target, but the copier's, comes after a later post."""
     if INNER or token + _M > early:
         instruction("griddepcontrol.wait; // $0")
 
 
 @gluon.jit
 def release_next_kernel(token: gl.tensor, early: gl.tensor, INNER: gl.constexpr) -> None:
-    """For the storer, before each item. Only the first release counts."""
+    """Let the next kernel start. The storer calls this before each item, and only the first release counts."""
     if INNER:
         if token + _M > early:
             if early > 0:
@@ -65,7 +65,7 @@ def release_next_kernel(token: gl.tensor, early: gl.tensor, INNER: gl.constexpr)
 
 @gluon.jit
 def post(mailbox: gl.tuple, turn: gl.tensor, job: gl.tensor, token: gl.tensor) -> None:
-    """There is room for two posts, and the loader is never further ahead of the storer than that."""
+    """Post an item. There is room for two, and the loader is never further ahead of the storer than that."""
     letters, posted = mailbox
     layout: gl.constexpr = gl.BlockedLayout([1], [32], [1], [0])
     letters.index(turn % 2).store(gl.full([1], job.to(gl.int64) << 32 | token, gl.int64, layout))

@@ -1,1 +1,1 @@
-"""The product of a layer whose factors are in 8 or 4 bits."""
+"""Reading factors in 8 or 4 bits on a GPU."""

@@ -1,18 +1,32 @@
-"""Reading codes in a Triton kernel. Offsets count values, and a GROUP of None is the whole factor."""
+"""Reading codes in a Triton kernel. Offsets count values.
+
+A code has BITS bits, and is E4M3 if FLOATING or else an integer. GROUP values share a scale, or all do if it is None.
+"""
+
+from typing import Any
 
 import triton
 import triton.language as tl
 
+from blrinfer.formats.codecs import Codec, Fp8, ScalarCodec
 from blrinfer.kernels.prefetch import prefetch_run
 
 
+def code_constants(codec: Codec) -> dict[str, Any]:
+    if isinstance(codec, ScalarCodec):
+        return {"BITS": codec.bits, "FLOATING": isinstance(codec, Fp8), "GROUP": codec.group}
+    return {"BITS": 16, "FLOATING": True, "GROUP": None}
+
+
 @triton.jit
-def levels(codes: tl.tensor, dtype: tl.constexpr, STORAGE: tl.constexpr, HIGH: tl.constexpr = False) -> tl.tensor:
-    """Of a byte with two, the first or the HIGH one."""
-    if STORAGE == "int8":
-        found = codes.to(tl.int8, bitcast=True).to(dtype)
-    elif STORAGE == "int4":
+def levels(
+    codes: tl.tensor, dtype: tl.constexpr, BITS: tl.constexpr, FLOATING: tl.constexpr, HIGH: tl.constexpr
+) -> tl.tensor:
+    """Return the level in each byte. Of two in a byte, that is the first or the HIGH one."""
+    if BITS == 4:
         found = ((codes >> 4 if HIGH else codes & 15).to(tl.int8) - 8).to(dtype)
+    elif not FLOATING:
+        found = codes.to(tl.int8, bitcast=True).to(dtype)
     else:
         # Cards before Ada have no fp8. Moved into a float16, its bits give a 256th of the value.
         bits = codes.to(tl.uint16)
@@ -22,9 +36,9 @@ def levels(codes: tl.tensor, dtype: tl.constexpr, STORAGE: tl.constexpr, HIGH: t
 
 @triton.jit
 def prefetch_codes(
-    codes: tl.tensor, scales: tl.tensor, offset: tl.tensor, count: tl.tensor, STORAGE: tl.constexpr, GROUP: tl.constexpr
+    codes: tl.tensor, scales: tl.tensor, offset: tl.tensor, count: tl.tensor, BITS: tl.constexpr, GROUP: tl.constexpr
 ) -> None:
-    PER: tl.constexpr = 2 if STORAGE == "int4" else 1
+    PER: tl.constexpr = 8 // BITS
     prefetch_run(codes + offset // PER, count // PER)
     if GROUP is not None:
         prefetch_run(scales + offset // GROUP, count // GROUP * 2)
@@ -32,11 +46,17 @@ def prefetch_codes(
 
 @triton.jit
 def _dot(
-    inputs: tl.tensor, codes: tl.tensor, scales: tl.tensor, total: tl.tensor, dtype: tl.constexpr, STORAGE: tl.constexpr
+    inputs: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    total: tl.tensor,
+    BITS: tl.constexpr,
+    FLOATING: tl.constexpr,
+    dtype: tl.constexpr,
 ) -> tl.tensor:
-    for high in tl.static_range(2 if STORAGE == "int4" else 1):
-        left, right = inputs, levels(codes, dtype, STORAGE, high)
-        if STORAGE == "int4":
+    for high in tl.static_range(8 // BITS):
+        left, right = inputs, levels(codes, dtype, BITS, FLOATING, high)
+        if BITS == 4:
             left = (inputs >> 16 * high).to(tl.int16).to(dtype, bitcast=True)
         total = tl.dot(left, right if scales is None else right * scales, total)
     return total
@@ -50,17 +70,18 @@ def multiply_codes(
     scales: tl.tensor,
     masks: tl.tuple,
     depth: tl.tensor,
-    STORAGE: tl.constexpr,
+    BITS: tl.constexpr,
+    FLOATING: tl.constexpr,
     GROUP: tl.constexpr,
     GRANULE: tl.constexpr,
     BLOCK_K: tl.constexpr,
     SPLIT: tl.constexpr,
 ) -> tl.tensor:
-    """The product of the rows that `left` points to and the runs of codes at the offsets `right`, in float32.
+    """Multiply the rows that `left` points to by the runs of codes at the offsets `right`, in float32.
 
     Each of SPLIT warps takes part of a step. In 4 bits, k counts pairs: of levels in a byte, and of inputs in a word.
     """
-    PER: tl.constexpr = 2 if STORAGE == "int4" else 1
+    PER: tl.constexpr = 8 // BITS
     STEP: tl.constexpr = BLOCK_K // PER
     PART: tl.constexpr = STEP // SPLIT
     dtype: tl.constexpr = left.dtype.element_ty
@@ -85,14 +106,14 @@ def multiply_codes(
         a = tl.load(left + done, mask=left_mask & (left_k < depth - done), other=0)
         b = tl.load(stored + done, mask=right_mask & (right_k < depth - done), other=0)
         if GROUP is None:
-            total = _dot(a, b, None, total, dtype, STORAGE)
+            total = _dot(a, b, None, total, BITS, FLOATING, dtype)
         else:
             groups = (right + (scale_k + done) * PER).to(tl.uint64) // GROUP
             scale = tl.load(scales + groups, mask=right_mask & (scale_k < depth - done), other=0.0)
             if LATE:
-                total += _dot(a, b, None, tl.zeros_like(total), dtype, STORAGE) * scale
+                total += _dot(a, b, None, tl.zeros_like(total), BITS, FLOATING, dtype) * scale
             else:
-                total = _dot(a, b, scale, total, dtype, STORAGE)
+                total = _dot(a, b, scale, total, BITS, FLOATING, dtype)
     if SPLIT > 1:
         result = tl.sum(total, 0)
     else:

@@ -1,16 +1,18 @@
 """Two passes that a long input pays for: unpacking a whole factor, and rounding a stage's source to fp8."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from blrinfer.formats.quantized import Codes, Storage
+from blrinfer.formats.codecs import Codec, Tensors
 from blrinfer.kernels.launch import Launcher, Variant
-from blrinfer.kernels.quantized.codes import levels
+from blrinfer.kernels.quantized.codes import code_constants, levels
 
-_RUN = 64  # values, which divides every group
+RUN = 64  # values that share a scale, at the least
 _RUNS = 64  # of one program
 
 
@@ -20,18 +22,19 @@ def unpack_factor(
     scales: tl.tensor,
     target: tl.tensor,
     runs: tl.int32,
-    STORAGE: tl.constexpr,
+    BITS: tl.constexpr,
+    FLOATING: tl.constexpr,
     GROUP: tl.constexpr,
     RUNS: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
     run = (tl.program_id(0) * RUNS + tl.arange(0, RUNS)).to(tl.int64)[:, None]
     dtype: tl.constexpr = target.dtype.element_ty
-    BYTES: tl.constexpr = RUN // 2 if STORAGE == "int4" else RUN
+    BYTES: tl.constexpr = RUN * BITS // 8
     stored = tl.load(codes + run * BYTES + tl.arange(0, BYTES)[None, :], mask=run < runs)
-    values = levels(stored, dtype, STORAGE)
-    if STORAGE == "int4":
-        values = tl.interleave(values, levels(stored, dtype, STORAGE, True))
+    values = levels(stored, dtype, BITS, FLOATING, False)
+    if BITS == 4:
+        values = tl.interleave(values, levels(stored, dtype, BITS, FLOATING, True))
     if GROUP is None:
         values *= tl.load(scales)
     else:
@@ -40,19 +43,15 @@ def unpack_factor(
 
 
 class Unpacker:
-    def __init__(self, storage: Storage, values: int, variant: Variant) -> None:
-        constants = {"STORAGE": storage.name, "GROUP": storage.group, "RUNS": _RUNS, "RUN": _RUN}
-        self._launcher, self._runs = Launcher(unpack_factor, constants, {}, variant), -(-values // _RUN)
+    def __init__(self, codec: Codec, shape: tuple[int, ...], variant: Variant) -> None:
+        self._launcher = Launcher(unpack_factor, code_constants(codec) | {"RUNS": _RUNS, "RUN": RUN}, {}, variant)
+        self._shape, self._runs = shape, -(-math.prod(shape) // RUN)
 
-    @staticmethod
-    def takes(storage: Storage, values: int) -> bool:
-        return storage.group_size(values) % _RUN == 0
-
-    def __call__(self, factor: Codes) -> Tensor:
-        """The values, and after them any padding of the last run."""
-        target = factor.scales.new_empty(self._runs * _RUN)
-        self._launcher(-(-self._runs // _RUNS), target.get_device(), *factor, target, self._runs)
-        return target
+    def __call__(self, stored: Tensors) -> Tensor:
+        """Return the factor's values. A flat one keeps the padding of its last run, which saves making a view."""
+        target, shape = stored[1].new_empty(self._runs * RUN), self._shape
+        self._launcher(-(-self._runs // _RUNS), target.get_device(), *stored, target, self._runs)
+        return target if len(shape) == 1 else target[: math.prod(shape)].view(shape)
 
 
 @triton.jit(do_not_specialize=["chunks"])
@@ -66,7 +65,7 @@ def round_to_fp8(
     chunks: tl.int32,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One token, of 64 * `chunks` values. A stage multiplies its sums by `scales`, and the next by `next_scales`."""
+    """Round one token of 64 * `chunks` values. A stage multiplies its sums by `scales`, the next by `next_scales`."""
     token, columns = tl.program_id(0), tl.arange(0, BLOCK)
     places, inside = token.to(tl.int64) * chunks * 64 + columns, columns < chunks * 64
     gdc_wait()
@@ -86,7 +85,7 @@ def round_to_fp8(
 
 
 class Rounder:
-    """It needs Hopper."""
+    """The pass that rounds each token to fp8. It needs Hopper."""
 
     def __init__(self, width: int, variant: Variant, stages: int = 1) -> None:
         block = triton.next_power_of_2(width)
@@ -94,7 +93,7 @@ class Rounder:
         self._launcher, self._width = Launcher(round_to_fp8, {"BLOCK": block}, options, (variant, stages)), width
 
     def __call__(self, source: Tensor, *factor_scales: Tensor) -> tuple[Tensor, ...]:
-        """The codes, viewed as the source's type, and the tokens' scales for each stage, from its factor's."""
+        """Return the codes, viewed as the source's type, and the tokens' scales for each stage, from its factor's."""
         tokens, unused = source.numel() // self._width, [None] * (2 - len(factor_scales))
         codes = source.new_empty(source.numel(), dtype=torch.float8_e4m3fn)
         scales = [source.new_empty(tokens, dtype=torch.float32) for _ in factor_scales]

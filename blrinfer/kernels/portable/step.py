@@ -4,37 +4,38 @@ A thread reads 16 bytes of each of a few columns. That gives work to all of a ca
 and so do codes: each takes one instruction to cut it out as a float, one to centre it and one to multiply.
 """
 
-import triton
+from typing import Any
+
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from blrinfer.formats.quantized import Codes, Storage
-from blrinfer.kernels.launch import Launcher, Variant
+from blrinfer.kernels.launch import Launcher
 from blrinfer.kernels.plan import Product
+from blrinfer.kernels.portable.kernel import stage_arguments
 from blrinfer.kernels.prefetch import prefetch_run
 from blrinfer.kernels.quantized.codes import prefetch_codes
-from blrinfer.kernels.tables import Placed
-from blrinfer.kernels.tuning import StepConfig
+from blrinfer.kernels.tuning import Request, StepConfig
 
 _FIELDS = gl.constexpr(len(Product._fields))
 
 
 @gluon.jit
-def _levels(words: gl.tensor, place: gl.tensor, STORAGE: gl.constexpr) -> gl.tensor:
-    """The level at each place of each word, in float32."""
-    if STORAGE == "bfloat16":
+def _levels(
+    words: gl.tensor, place: gl.tensor, dtype: gl.constexpr, BITS: gl.constexpr, FLOATING: gl.constexpr
+) -> gl.tensor:
+    """Return the level at each place of each word, in float32."""
+    if dtype == gl.bfloat16:
         found = (words >> 16 * place << 16).to(gl.float32, bitcast=True)
-    elif STORAGE == "float16":
+    elif dtype == gl.float16:
         found = (words >> 16 * place).to(gl.int16).to(gl.float16, bitcast=True).to(gl.float32)
-    elif STORAGE == "fp8":
+    elif FLOATING:
         found = (words << 24 - 8 * place >> 4 & -0x78100000).to(gl.float32, bitcast=True) * 2.0**120
     else:
         # A float with the right exponent has a level's bits, where they lie, as its ones.
-        BITS: gl.constexpr = 4 if STORAGE == "int4" else 8
         shift, exponent = place * BITS % 16, 150 - place * BITS % 16 << 23
         zero = exponent | 1 << BITS - 1 << shift
-        operands = [words >> place * BITS - shift, (1 << BITS) - 1 << shift, exponent if STORAGE == "int4" else zero]
+        operands = [words >> place * BITS - shift, (1 << BITS) - 1 << shift, exponent if BITS == 4 else zero]
         # (a & b) ^ c, which with two constants the compiler would make two instructions.
         found = gl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0x6a;", "=r,r,r,r", operands, gl.float32, True, 1)
         found -= zero.to(gl.float32, bitcast=True)
@@ -43,7 +44,7 @@ def _levels(words: gl.tensor, place: gl.tensor, STORAGE: gl.constexpr) -> gl.ten
 
 @gluon.jit
 def _own_product(products: gl.tensor, count: gl.tensor, BLOCK_N: gl.constexpr, SLOTS: gl.constexpr) -> gl.tuple:
-    """The product that owns this program's columns, and the first of them."""
+    """Return the product that owns this program's columns, and the first of them."""
     slots = gl.arange(0, SLOTS, gl.BlockedLayout([SLOTS // 32], [32], [gl.num_warps()], [0]))
     blocks = gl.cdiv(gl.load(products + slots * _FIELDS, mask=slots < count, other=0).to(gl.int32), BLOCK_N)
     before = gl.associative_scan(blocks, 0, _add) <= gl.program_id(0)
@@ -69,7 +70,8 @@ def decode_stage(
     fused_at: gl.int32,
     count: gl.int32,
     scatter_at: gl.int32,
-    STORAGE: gl.constexpr,
+    BITS: gl.constexpr,
+    FLOATING: gl.constexpr,
     GROUP: gl.constexpr,
     CARRY: gl.constexpr,
     SCATTER: gl.constexpr,
@@ -79,7 +81,7 @@ def decode_stage(
     OVERLAP: gl.constexpr,
 ) -> None:
     """Every size is a multiple of 64. THREADS share a column's depth. Without scales, the codes are 16-bit floats."""
-    PER: gl.constexpr = 2 if scales is None else 8 if STORAGE == "int4" else 4  # levels in a word
+    PER: gl.constexpr = 32 // BITS  # levels in a word
     LANES: gl.constexpr = min(THREADS, 32)
     warps: gl.constexpr = [gl.num_warps() * LANES // THREADS, THREADS // LANES, 1, 1]
     # Columns, threads, words and levels.
@@ -103,7 +105,7 @@ def decode_stage(
         if scales is None:
             prefetch_run(codes + offset, 2 * values)
         else:
-            prefetch_codes(codes, scales, offset, values, STORAGE, GROUP)
+            prefetch_codes(codes, scales, offset, values, BITS, GROUP)
         gl.inline_asm_elementwise(
             "griddepcontrol.launch_dependents; griddepcontrol.wait; // $0", "=r", [], gl.int32, False, 1
         )
@@ -123,7 +125,8 @@ def decode_stage(
         if scales is not None:
             scale = gl.load(scales + (0 if GROUP is None else (runs + unit).to(gl.uint64) // (GROUP // UNIT)))
         inputs = gl.load(source + start // 64 * 64 + (unit[:, :, None] * 4 + word)[:, :, :, None] * PER + place)
-        sums = gl.sum(gl.sum(_levels(words[:, :, :, None], place, STORAGE) * inputs.to(gl.float32), 3), 2)
+        levels = _levels(words[:, :, :, None], place, codes.dtype.element_ty, BITS, FLOATING)
+        sums = gl.sum(gl.sum(levels * inputs.to(gl.float32), 3), 2)
         total += sums * gl.where(done + thread < units, 1.0 if scales is None else scale.to(gl.float32), 0.0)
 
     result = gl.sum(total, 1)
@@ -138,27 +141,11 @@ def decode_stage(
 class StepStage:
     """One stage, bound to one configuration of the kernel."""
 
-    def __init__(
-        self, placed: Placed, config: StepConfig, overlap: bool, variant: Variant, storage: Storage | None = None
-    ) -> None:
-        stage = placed.stage
-        constants = {
-            "STORAGE": storage.name if storage else str(variant.dtype).removeprefix("torch."),
-            "GROUP": storage and storage.group,
-            "CARRY": any(product.carry for product in stage.fused),
-            "SCATTER": stage.scatter is not None,
-            "SLOTS": max(32, triton.next_power_of_2(len(stage.fused))),
-            "BLOCK_N": config.block_n,
-            "THREADS": config.threads,
-            "OVERLAP": overlap,
-        }
-        self.launcher = Launcher(decode_stage, constants, {"num_warps": config.warps, "launch_pdl": overlap}, variant)
-        self._blocks = sum(-(-product.width // config.block_n) for product in stage.fused)
-        self._sizes = (stage.source_width, stage.target_width, placed.fused_at, len(stage.fused), placed.scatter_at)
+    def __init__(self, request: Request, config: StepConfig) -> None:
+        constants, self._sizes, self._blocks = stage_arguments(request, config.block_n)
+        options, self._codes = {"num_warps": config.warps, "launch_pdl": request.hopper}, request.codec.quantized
+        self.launcher = Launcher(decode_stage, constants | {"THREADS": config.threads}, options, request.variant)
 
-    def __call__(
-        self, source: Tensor, factor: Tensor | Codes, bias: Tensor | None, target: Tensor, table: Tensor
-    ) -> None:
-        grid = (self._blocks, target.numel() // self._sizes[1])
-        stored = factor if type(factor) is Codes else (factor, None)
+    def __call__(self, source: Tensor, factor: Any, bias: Tensor | None, target: Tensor, table: Tensor) -> None:
+        grid, stored = (self._blocks, target.numel() // self._sizes[1]), factor if self._codes else (factor, None)
         self.launcher(grid, source.get_device(), source, *stored, bias, target, table, *self._sizes)

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from blrinfer.errors import BlrinferError
+from blrinfer.kernels.plan import Placed, Stage
+from blrinfer.kernels.reference import add_carry
 
 _DATA_TYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 14}  # cudaDataType_t
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
@@ -52,7 +54,7 @@ class GroupedGemm:
     """Groups of GEMMs as one call. cuBLAS is column-major, so each computes out.T = right.T @ left.T."""
 
     def __init__(self, groups: Iterable[Group], by_columns: tuple[bool, bool], tf32: bool = False) -> None:
-        """`by_columns` is for left and right."""
+        """`by_columns` says whether left and right are column-major."""
         m, n, k, *self._strides, self._sizes = map(_integers, zip(*groups, strict=True))
         self._shapes = (*(_integers([int(flag)] * len(m)) for flag in by_columns[::-1]), n, m, k)
         self._tf32 = tf32
@@ -75,3 +77,25 @@ class GroupedGemm:
         status = _function()(handle, *self._shapes, alphas, *right, *left, betas, *out, count, self._sizes, compute)
         if status:
             raise RuntimeError(f"cublasGemmGroupedBatchedEx failed with status {status}")
+
+
+class GroupedStage:
+    """A layer's stage as one grouped GEMM."""
+
+    def __init__(self, placed: Placed) -> None:
+        self._gemms, self._at = [product for product in placed.stage.joined if product.depth], placed.pointers_at
+
+    def __call__(self, stage: Stage, x: Tensor, factor: Tensor, bias: Tensor | None, y: Tensor, table: Tensor) -> None:
+        if count := len(self._gemms):
+            groups = (
+                Group(len(x), p.width, p.depth, x.size(1), p.depth if stage.by_width else p.width, y.size(1))
+                for p in self._gemms
+            )
+            offsets = table[self._at : self._at + 3 * count].view(3, count)
+            GroupedGemm(groups, (False, stage.by_width))((x, factor, y), offsets)
+        for product in stage.joined:
+            if not product.depth:
+                y.narrow(1, product.target, product.width).zero_()
+            add_carry(product, x, y)
+        if bias is not None:
+            y.add_(bias)

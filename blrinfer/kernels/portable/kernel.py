@@ -1,5 +1,6 @@
-"""A stage as one Triton kernel that runs on any card from Ampere on. It also serves decoding on Hopper."""
+"""A stage as one Triton kernel on tensor cores, with one program for each block of the result."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import triton
@@ -7,13 +8,11 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from blrinfer.formats.quantized import Codes, Storage
 from blrinfer.kernels.launch import Launcher
 from blrinfer.kernels.plan import Product
 from blrinfer.kernels.prefetch import prefetch
-from blrinfer.kernels.quantized.codes import multiply_codes, prefetch_codes
-from blrinfer.kernels.tables import Placed
-from blrinfer.kernels.tuning import PortableConfig
+from blrinfer.kernels.quantized.codes import code_constants, multiply_codes, prefetch_codes
+from blrinfer.kernels.tuning import PortableConfig, Request
 
 _FIELDS = tl.constexpr(len(Product._fields))
 # Token blocks that walk over the column blocks together, so that they share each panel in the L2 cache.
@@ -22,7 +21,7 @@ _GROUP = tl.constexpr(16)
 
 @triton.jit
 def aligned(value: tl.tensor, GRANULE: tl.constexpr) -> tl.tensor:
-    """The value itself, in a form from which the compiler sees that it may use vector loads."""
+    """Return the value itself, in a form from which the compiler sees that it may use vector loads."""
     return value // GRANULE * GRANULE
 
 
@@ -30,7 +29,7 @@ def aligned(value: tl.tensor, GRANULE: tl.constexpr) -> tl.tensor:
 def _find_product(
     products: tl.tensor, count: tl.tensor, block: tl.tensor, BLOCK_N: tl.constexpr, SLOTS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The product that owns a column block, and the block's first column within that product."""
+    """Return the product that owns a column block, and the block's first column within that product."""
     slots = tl.arange(0, SLOTS)
     widths = tl.load(products + slots * _FIELDS, mask=slots < count, other=0).to(tl.int32)
     blocks = tl.cdiv(widths, BLOCK_N)
@@ -63,7 +62,7 @@ def multiply(
     WHOLE_STEPS: tl.constexpr,
     PRECISION: tl.constexpr = None,
 ) -> tl.tensor:
-    """The product of the rows that `left` points to and the columns that `right` points to, in float32."""
+    """Multiply the rows that `left` points to by the columns that `right` points to, in float32."""
     if SPLIT == 1:
         k = tl.arange(0, BLOCK_K)
         left_k, right_k = k[None, :], k[:, None]
@@ -110,7 +109,8 @@ def portable_stage(
     scatter_at: tl.int32,
     blocks: tl.int32,
     BY_WIDTH: tl.constexpr,
-    STORAGE: tl.constexpr,
+    BITS: tl.constexpr,
+    FLOATING: tl.constexpr,
     GROUP: tl.constexpr,
     CARRY: tl.constexpr,
     SCATTER: tl.constexpr,
@@ -143,7 +143,7 @@ def portable_stage(
         # This kernel may start while the one before it still runs. Its weights do not depend on that one.
         if scales is not None:
             rows_here = tl.minimum(width - first, BLOCK_N)
-            prefetch_codes(factor, scales, offset + first.to(tl.int64) * depth, rows_here * depth, STORAGE, GROUP)
+            prefetch_codes(factor, scales, offset + first.to(tl.int64) * depth, rows_here * depth, BITS, GROUP)
         elif PREFETCH > 0:
             if depth > 0:
                 if BY_WIDTH:
@@ -165,7 +165,9 @@ def portable_stage(
     if scales is not None:
         right = offset + read_columns.to(tl.int64) * depth
         masks = (left_mask, right_mask)
-        total = multiply_codes(left, right, factor, scales, masks, depth, STORAGE, GROUP, GRANULE, BLOCK_K, SPLIT)
+        total = multiply_codes(
+            left, right, factor, scales, masks, depth, BITS, FLOATING, GROUP, GRANULE, BLOCK_K, SPLIT
+        )
     elif BY_WIDTH:
         right = panel + read_columns.to(tl.int64) * depth
         total = multiply(left, right, left_mask, right_mask, depth, 1, 1, BLOCK_K, SPLIT, WHOLE_STEPS)
@@ -191,60 +193,44 @@ def portable_stage(
     tl.store(out, total.to(target.dtype.element_ty), mask=row_mask[:, None] & column_mask[None, :])
 
 
+def stage_arguments(request: Request, block_n: int) -> tuple[dict[str, Any], tuple[int, ...], int]:
+    """Return what this kernel shares with the step kernel: constants, integer arguments and its column blocks."""
+    placed, stage = request.placed, request.placed.stage
+    constants = code_constants(request.codec) | {
+        "CARRY": any(product.carry for product in stage.fused),
+        "SCATTER": stage.scatter is not None,
+        "SLOTS": max(32, triton.next_power_of_2(len(stage.fused))),
+        "BLOCK_N": block_n,
+        "OVERLAP": request.hopper,  # programmatic dependent launch
+    }
+    sizes = (stage.source_width, stage.target_width, placed.fused_at, len(stage.fused), placed.scatter_at)
+    return constants, sizes, sum(-(-product.width // block_n) for product in stage.fused)
+
+
 class PortableStage:
     """One stage, bound to one configuration of the kernel."""
 
-    def __init__(
-        self,
-        placed: Placed,
-        config: PortableConfig,
-        overlap: bool,
-        variant: object,
-        interleave: bool = False,
-        storage: Storage | None = None,
-    ) -> None:
-        """`overlap` turns on programmatic dependent launch, which needs Hopper. `interleave` is for a second stage.
-
-        With a `storage` the factor comes as codes.
-        """
-        stage = placed.stage
-        constants = {
+    def __init__(self, request: Request, config: PortableConfig) -> None:
+        stage, self._codes, self._block_m = request.placed.stage, request.codec.quantized, config.block_m
+        constants, self._sizes, self._blocks = stage_arguments(request, config.block_n)
+        constants |= {
             "BY_WIDTH": stage.by_width,
-            "STORAGE": storage and storage.name,
-            "GROUP": storage and storage.group,
-            "CARRY": any(product.carry for product in stage.fused),
-            "SCATTER": stage.scatter is not None,
-            "INTERLEAVE": len(stage.fused) if interleave else 1,
-            "GRANULE": 64 if storage and stage.granule == 64 else 8 if stage.granule >= 8 else 1,
-            "SLOTS": max(32, triton.next_power_of_2(len(stage.fused))),
+            "INTERLEAVE": len(stage.fused) if request.interleave else 1,
+            "GRANULE": 64 if self._codes and stage.granule == 64 else 8 if stage.granule >= 8 else 1,
             "BLOCK_M": config.block_m,
-            "BLOCK_N": config.block_n,
             "BLOCK_K": config.block_k,
             "SPLIT": config.split,
             "WHOLE_STEPS": stage.granule % config.block_k == 0,
-            "OVERLAP": overlap,
-            "PREFETCH": config.prefetch if overlap else 0,
+            "PREFETCH": config.prefetch if request.hopper else 0,
         }
-        options = {"num_warps": config.warps, "num_stages": config.stages, "launch_pdl": overlap}
-        self.launcher = Launcher(portable_stage, constants, options, variant)
-        self._block_m = config.block_m
-        self._blocks = sum(-(-product.width // config.block_n) for product in stage.fused)
-        self._sizes = (
-            stage.source_width,
-            stage.target_width,
-            placed.fused_at,
-            len(stage.fused),
-            placed.scatter_at,
-            self._blocks,
-        )
+        options = {"num_warps": config.warps, "num_stages": config.stages, "launch_pdl": request.hopper}
+        self.launcher = Launcher(portable_stage, constants, options, request.variant)
 
-    def __call__(
-        self, source: Tensor, factor: Tensor | Codes, bias: Tensor | None, target: Tensor, table: Tensor
-    ) -> None:
-        launcher, sizes = self.launcher, self._sizes
+    def __call__(self, source: Tensor, factor: Any, bias: Tensor | None, target: Tensor, table: Tensor) -> None:
+        launcher, sizes, blocks = self.launcher, self._sizes, self._blocks
         tokens = target.numel() // sizes[1]
-        values, scales = factor if type(factor) is Codes else (factor, None)
-        tensors: tuple[Any, ...] = (source, values, scales, bias, target, table)
+        values, scales = factor if self._codes else (factor, None)
+        tensors: Sequence[Any] = (source, values, scales, bias, target, table)
         if launcher.compiled is not None:  # given a tensor, Triton asks the driver about its address on every call
-            tensors = tuple([None if tensor is None else tensor.data_ptr() for tensor in tensors])
-        launcher(-(-tokens // self._block_m) * self._blocks, source.get_device(), *tensors, tokens, *sizes)
+            tensors = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+        launcher(-(-tokens // self._block_m) * blocks, source.get_device(), *tensors, tokens, *sizes, blocks)

@@ -1,0 +1,1 @@
+"""Triton kernels that run on any card from Ampere on. They also serve decoding on Hopper."""
