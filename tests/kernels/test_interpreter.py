@@ -12,11 +12,15 @@ import pytest
 import torch
 from hypothesis import given, settings
 
+from blrinfer.formats.codecs import CODECS
+from blrinfer.formats.layout import DenseLayout
+from blrinfer.kernels import backends, dispatch
 from blrinfer.kernels.backends import Card
 from blrinfer.kernels.gemm import program
 from blrinfer.kernels.tuning import PortableConfig
 from tests.kernels.cases import BLASTS, SMALL, STORAGES, BlastCase, Case, CodeCase, layout, layouts
 from tests.linalg.cases import NAMED
+from workbench.synthetic import random_weight
 
 pytest.importorskip("triton")
 
@@ -24,6 +28,13 @@ CODE_CONFIGS = (PortableConfig(16, 64, 256, 4, 3, split=4), PortableConfig(16, 1
 CODE_LAYOUTS = {
     "small": SMALL["inner-pivots-in-rows"],
     "aligned": layout([192, 128], [320], [[128], [0]], [[64], [0]], "outer", 64),
+}
+SLICES = {
+    "dense": (DenseLayout(72, 128), 0, 8, 72),
+    "dense-cut": (DenseLayout(24, 128), 1, 3, 100),
+    "blast": (BLASTS["square"], 0, 48, 192),
+    "through-pivots": (SMALL["inner-pivots"], 1, 11, 150),
+    "shard": (CODE_LAYOUTS["aligned"], 0, 64, 256),
 }
 
 
@@ -92,6 +103,17 @@ if os.environ.get("TRITON_INTERPRET") == "1":
         unpacked = Unpacker(case.plan.codec, (size,), None)(factor)
         assert torch.equal(unpacked[:size], case.plan.codec.decode(factor, (size,)))
 
+    @pytest.mark.parametrize("codec", ["float", "int4"])
+    @pytest.mark.parametrize("name", SLICES)
+    def test_slices_on_the_kernels_that_are_chosen(name, codec, monkeypatch):
+        monkeypatch.setenv("BLRINFER_BACKEND", "triton-portable")
+        for module in (backends, dispatch):
+            monkeypatch.setattr(module, "card_of", lambda _: Card(8, 2))
+        shape, *span = SLICES[name]
+        case = Case(random_weight(shape, torch.float16, "cpu", CODECS[codec]).slice(*span), torch.float16)
+        for x in map(case.input, (5, 67)):
+            case.check(x, case(x))
+
     @settings(max_examples=15)
     @given(layouts())
     def test_any_layout(layout):
@@ -103,4 +125,5 @@ else:
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
         result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout[-5000:]
-        assert f"{3 * len(SMALL) + 2 * len(NAMED) + 3 * len(BLASTS) + 5 * len(STORAGES) + 3} passed" in result.stdout
+        count = 3 * len(SMALL) + 2 * len(NAMED) + 3 * len(BLASTS) + 5 * len(STORAGES) + 2 * len(SLICES) + 3
+        assert f"{count} passed" in result.stdout
