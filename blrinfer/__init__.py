@@ -10,7 +10,7 @@ from blrinfer.errors import BlrinferError, CheckpointError
 from blrinfer.integrations.transformers.registration import register_with_transformers as _register
 
 if TYPE_CHECKING:
-    from blrinfer.converters.compress import compress
+    from blrinfer.converters.api import compress
     from blrinfer.linalg.matrix import TLRMatrix, gemm_compressed
     from blrinfer.linalg.product import GemmAnalysis, GemmWorkspace, analyze_gemm, gemm, gemm_workspace
     from blrinfer.models.checkpoint.load import load
@@ -31,7 +31,7 @@ __all__ = [
 
 # torch and transformers take seconds to import, which `blrinfer --help` should not wait for.
 _HOMES = {
-    "compress": "converters.compress",
+    "compress": "converters.api",
     "load": "models.checkpoint.load",
     "TLRMatrix": "linalg.matrix",
     "gemm": "linalg.product",

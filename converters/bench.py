@@ -11,8 +11,8 @@ from pathlib import Path
 
 import torch
 
-from blrinfer.converters.settings import Settings
-from blrinfer.converters.to_folder import compress_to
+from blrinfer.converters.api import compress_to
+from blrinfer.converters.config import Config
 from blrinfer.models.devices import pick_device
 from blrinfer.sizes import parse_size
 
@@ -25,7 +25,7 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, required=True)
     args = parser.parse_args()
     device, cap, start = pick_device(args.device), parse_size(args.max_gpu_memory, "the cap"), time.monotonic()
-    compress_to(args.output, args.model, Settings(), args.device, cap)
+    compress_to(args.output, args.model, Config(), args.device, cap)
     figures = {
         "model": args.model,
         "device": str(device),

@@ -22,8 +22,8 @@ import torch
 from plot import plot_sizes
 from torch import Tensor
 
-from blrinfer.converters.settings import Settings
-from blrinfer.converters.to_folder import compress_to
+from blrinfer.converters.api import compress_to
+from blrinfer.converters.config import Config
 from blrinfer.eval.perplexity import measure
 from blrinfer.models.checkpoint.load import load, load_tokenizer
 from blrinfer.models.checkpoint.summary import inspect
@@ -55,9 +55,9 @@ BASELINES: dict[tuple[str, float], Callable[[Tensor], Tensor]] = {
     **{("plain rounding", bits + 0.5): partial(plainly_rounded, bits=bits) for bits in (3, 4, 8)},
 }
 OURS = {
-    **{("--max-size", bits): Settings(1.0) for bits in (2.5, 3.5, 4.5)},
-    **{(f"{kind} factors", 0.8): Settings(0.8, factor_dtype=kind) for kind in ("int8", "fp8")},
-    ("bfloat16 factors", 0.8): Settings(0.8),
+    **{("--max-size", bits): Config(1.0) for bits in (2.5, 3.5, 4.5)},
+    **{(f"{kind} factors", 0.8): Config(0.8, factor_dtype=kind) for kind in ("int8", "fp8")},
+    ("bfloat16 factors", 0.8): Config(0.8),
 }
 
 
@@ -76,8 +76,8 @@ def work(run: tuple[str, float], args: argparse.Namespace, folder: Path) -> dict
         model.save_pretrained(out := folder / "baseline")
     else:
         cap = stored + tokenizer if method == "--max-size" else None
-        settings = replace(OURS[run], calibration=args.valid, embedding_dtype="float", max_size=cap)
-        compress_to(out := folder / "ours", MODEL, settings, progress=False)
+        config = replace(OURS[run], calibration=args.valid, embedding_dtype="float", max_size=cap)
+        compress_to(out := folder / "ours", MODEL, config, progress=False)
         stored = inspect(out)["bytes"]
     result = measure(str(out), args.test, seq_len=1024)
     figures = {name: round(result[name], 3) for name in ("perplexity", "perplexity_standard_error")}

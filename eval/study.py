@@ -21,10 +21,9 @@ sys.path.append(str(Path(__file__).parents[1]))  # for workbench/
 import torch
 from plot import plot
 
-from blrinfer.converters.recovery.recover import recover
-from blrinfer.converters.recovery.settings import Recovery
-from blrinfer.converters.settings import Method, Settings
-from blrinfer.converters.to_folder import compress_to
+from blrinfer.converters.api import compress_to
+from blrinfer.converters.config import Config, Method, RecoveryConfig
+from blrinfer.converters.recover import recover
 from blrinfer.eval.perplexity import measure
 from blrinfer.formats.grid import Grid
 from blrinfer.models.checkpoint.summary import inspect
@@ -32,14 +31,15 @@ from workbench.results import machine, write_results
 
 SMALL, GPT2, LARGER = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M"
 METHODS = {
-    "default": Settings(),
-    "default, self-sampled": Settings(),
-    "pivoted low rank": Settings(grid=Grid()),
-    "plain low rank": Settings(structure="lowrank"),
-    "Monarch": Settings(structure="monarch"),
-    "BLAST": Settings(structure="blast"),
-    "SVD-LLM recipe": Settings(
-        structure="lowrank", method=Method(two_sided=False, global_price=False, correct_drift=False, refine_epochs=0)
+    "default": Config(),
+    "default, self-sampled": Config(),
+    "pivoted low rank": Config(grid=Grid()),
+    "plain low rank": Config(structure="lowrank"),
+    "Monarch": Config(structure="monarch"),
+    "BLAST": Config(structure="blast"),
+    "SVD-LLM recipe": Config(
+        structure="lowrank",
+        method=Method(use_fisher=False, global_allocation=False, correct_drift=False, reconstruction_epochs=0),
     ),
 }
 KEEPS = dict.fromkeys(METHODS, (0.8, 0.5)) | {"default, self-sampled": (0.8,), "Monarch": (0.5,), "BLAST": (0.5,)}
@@ -79,8 +79,8 @@ def compressed(args: argparse.Namespace, run: Run) -> Path:
     folder = args.checkpoints / run.name
     if not folder.exists():
         calibration = "self" if run.method.endswith("self-sampled") else args.valid
-        settings = replace(METHODS[run.method], keep=run.keep, calibration=calibration, samples=128, seq_len=1024)
-        compress_to(folder, run.model, settings, progress=False)
+        config = replace(METHODS[run.method], keep=run.keep, calibration=calibration, samples=128, seq_len=1024)
+        compress_to(folder, run.model, config, progress=False)
     return folder
 
 
@@ -90,7 +90,7 @@ def work(args: argparse.Namespace, run: Run) -> dict[str, Any]:
     if not run.method.endswith(RECOVERED):
         return scored(run, run.model if run.method == "dense" else compressed(args, run), args.test)
     folder, start = compressed(args, run._replace(method=run.method.removesuffix(RECOVERED))), time.monotonic()
-    recover(folder, args.checkpoints / run.name, None, Recovery(args.valid), None, overwrite=True)
+    recover(folder, args.checkpoints / run.name, None, RecoveryConfig(args.valid), None, overwrite=True)
     return scored(run, args.checkpoints / run.name, args.test, recover_seconds=round(time.monotonic() - start))
 
 

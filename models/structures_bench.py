@@ -59,7 +59,7 @@ def dense_model(name: str) -> tuple[nn.Module, dict[str, Any]]:
 
 
 def compressed(dense: nn.Module, recipe: Recipe, structure: str, device: torch.device) -> nn.Module:
-    model, blocks = copy_module(dense, None), Grid.parse(recipe.grid).rows
+    model, blocks = copy_module(dense), Grid.parse(recipe.grid).rows
     recipe.check(target_layers(model))
     for name, layer in target_layers(model).items():
         (height, width), rank, bias = shape_of(layer), recipe.rank_of(name), bias_of(layer)

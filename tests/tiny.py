@@ -9,6 +9,9 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import blrinfer
+from blrinfer.converters.context import Run
+from blrinfer.distributed import SINGLE_PROCESS
+from blrinfer.models.memory import HOST, memory_budget
 
 WORDS = [f"w{number}" for number in range(93)]
 _COMMON = {"vocab_size": 96, "bos_token_id": 0, "eos_token_id": 1, "initializer_range": 0.1}
@@ -37,6 +40,7 @@ MORE_CONFIGS = {
     "mixtral": lambda: transformers.MixtralConfig(**_LLAMA, num_local_experts=4),
 }
 QUICK = {"samples": 16, "seq_len": 32, "device": "cpu", "progress": False}
+RUN = Run(memory_budget(HOST), SINGLE_PROCESS, scratch=None, progress=False)
 
 
 def tokenizer():

@@ -8,7 +8,6 @@ from typer import Argument, Option
 
 from blrinfer.cli.options import Cap, Checkpoint, Device, Model, Overwrite, Seed, Trust, Window
 from blrinfer.cli.printing import grouped, quality_rows, table
-from blrinfer.converters.recovery.settings import Recovery
 from blrinfer.sizes import parse_share, parse_size, size
 
 
@@ -47,8 +46,8 @@ def compress(
 ) -> None:
     """Compress a model and save it as a checkpoint. After an interruption, run it again to go on."""
     share, cap = parse_share(keep, "--keep"), parse_size(max_gpu_memory, "--max-gpu-memory")
-    from blrinfer.converters.settings import Settings
-    from blrinfer.converters.to_folder import compress_to
+    from blrinfer.converters.api import compress_to
+    from blrinfer.converters.config import Config
 
     windows = {"calibration": calibration, "samples": samples, "seq_len": seq_len, "seed": seed}
     sizes = {
@@ -56,22 +55,22 @@ def compress(
         "embedding_dtype": embedding_dtype,
         "max_size": parse_size(max_size, "--max-size"),
     }
-    settings = Settings.asked(share, structure, grid, recipe, **windows, **sizes)
+    config = Config.from_options(share, structure, grid, recipe, **windows, **sizes)
     output = output or Path(f"{Path(model).resolve().name}-blr")
     if dry_run:
-        _print_estimate(model, settings, device, cap)
-    elif report := compress_to(output, model, settings, device, cap, scratch_dir, overwrite):
+        _print_estimate(model, config, device, cap)
+    elif report := compress_to(output, model, config, device, cap, scratch_dir, overwrite):
         _print_report(output, report)
 
 
-def _print_estimate(model: str, settings: Any, device: str | None, cap: int | None) -> None:
-    from blrinfer.converters.dry_run import dry_run
+def _print_estimate(model: str, config: Any, device: str | None, cap: int | None) -> None:
+    from blrinfer.converters.estimate import dry_run
 
-    found = dry_run(model, settings, device, cap)
+    found = dry_run(model, config, device, cap)
     minutes, on_device = max(1, round(found["seconds"] / 60)), found["device_bytes"]
     table(
         [
-            ("Keep", f"{'at most ' * bool(settings.max_size)}{found['keep']:.4f} of the blocks' linear weights"),
+            ("Keep", f"{'at most ' * bool(config.max_size)}{found['keep']:.4f} of the blocks' linear weights"),
             ("Size", f"{size(found['dense_bytes'])} -> {size(found['bytes'])}, embeddings included"),
             ("GPU memory", "none, on the CPU" if on_device is None else f"{size(on_device)} at the least"),
             ("Host memory", f"about {size(found['host_bytes'])}"),
@@ -146,7 +145,9 @@ def recover(
     batch_size: Annotated[
         int | None, Option(help="Windows a step and process. Default: 8 on a GPU, 2 on a CPU.")
     ] = None,
-    rate: Annotated[float, Option(help="The step size, relative to the model's present error.")] = Recovery.rate,
+    rate: Annotated[
+        float | None, Option(help="The learning rate, relative to the model's error. Default: 0.005.")
+    ] = None,
     gradient_checkpointing: Annotated[bool, Option("--gradient-checkpointing", help="Trade time for memory.")] = False,
     seed: Seed = 0,
     device: Device = None,
@@ -155,11 +156,13 @@ def recover(
     _: Trust = False,
 ) -> None:
     """Win back quality by distillation from the dense model. After an interruption, run it again to go on."""
-    settings = Recovery(text, steps, samples, seq_len, batch_size, rate, gradient_checkpointing, seed)
     cap = parse_size(max_gpu_memory, "--max-gpu-memory")
-    from blrinfer.converters.recovery.recover import recover
+    from blrinfer.converters.config import RecoveryConfig
+    from blrinfer.converters.recover import recover
 
-    if record := recover(folder, output, teacher, settings, device, overwrite, cap):
+    rate = RecoveryConfig.rate if rate is None else rate
+    config = RecoveryConfig(text, steps, samples, seq_len, batch_size, rate, gradient_checkpointing, seed)
+    if record := recover(folder, output, teacher, config, device, overwrite, cap):
         print(f"Saved {output}. On {record['after']['tokens']} held-out tokens, with the teacher as baseline:")
         pairs = zip(quality_rows(record["before"]), quality_rows(record["after"]), strict=True)
         table([("", "Before", "After"), *((name, before, after) for (name, before), (_, after) in pairs)])

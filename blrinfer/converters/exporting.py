@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from blrinfer.converters.neurons import Reordering
+from blrinfer.converters.methods.pruning import NeuronOrder
 from blrinfer.errors import BlrinferError
 from blrinfer.models.checkpoint.card import card_text
 from blrinfer.models.checkpoint.folder import EXPORTED, check_destination
@@ -41,7 +41,7 @@ def _dense_block(block: nn.Module, meta_model: nn.Module, mlps: dict[str, list[s
         weights[consumer] = _spread(weights.get(consumer, weight_of(layers[consumer])), order, neurons, 1)
         for name in producers:
             height = shape_of(meta_model.get_submodule(name))[0]
-            rows = Reordering(producers, consumer, order, neurons).rows(height)
+            rows = NeuronOrder(producers, consumer, order, neurons).rows(height)
             weights[name] = _spread(weights.get(name, weight_of(layers[name])), rows, height)
             if (bias := bias_of(layers[name])) is not None:
                 tensors[f"{name}.bias"] = _spread(bias, rows, height)

@@ -11,7 +11,7 @@ from blrinfer.errors import BlrinferError
 
 
 def _matches(pattern: str, name: str) -> bool:
-    """A pattern may leave out any leading parts of a name."""
+    """Return whether a layer's name matches the pattern, which may leave out its leading parts."""
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")
 
 
@@ -51,7 +51,7 @@ class Recipe:
                 raise BlrinferError(f"the recipe's pattern {pattern!r} matches no layer; the first are {examples}")
 
     def rank_of(self, name: str) -> int | None:
-        """That of the first pattern that matches."""
+        """Return the rank of the first pattern that matches the layer."""
         return next((rank for pattern, rank in self.ranks.items() if _matches(pattern, name)), None)
 
     def selects(self, name: str) -> bool:

@@ -1,4 +1,4 @@
-"""Scoring models that need not fit the device: many windows go through one block before the next is read."""
+"""Perplexity of stored models, which need not fit the device: many windows go through a block before the next."""
 
 import math
 from collections.abc import Sequence
@@ -10,9 +10,9 @@ from torch import Tensor
 
 from blrinfer.data.text import WIKITEXT, read_windows, source_name, window_length
 from blrinfer.distributed import SINGLE_PROCESS, ProcessGroup, process_group
-from blrinfer.errors import BlrinferError
+from blrinfer.errors import BlrinferError, option
 from blrinfer.eval.scores import ROWS_AT_ONCE, Scores, evaluate, windows_at_once
-from blrinfer.models.adapter import Blockwise, require_blockwise
+from blrinfer.models.adapter import ModelAdapter, require_blockwise
 from blrinfer.models.checkpoint.load import load_config, load_to_run, load_tokenizer, open_streamed
 from blrinfer.models.checkpoint.schema import METHOD, quantization_method
 from blrinfer.models.devices import pick_device
@@ -27,14 +27,14 @@ _MOST_STREAM_BYTES = 2**28
 
 
 def _working_bytes(size: Footprint, tokens: int) -> int:
-    """Beside the weights: the logits of that many tokens, and the larger of a block's work and that of the losses."""
+    """Return the memory for that many tokens' logits, plus the larger of a block's work and that of the losses."""
     unpacked = 2 * max(map(math.prod, size.layers))
     block = (max(tokens, _BATCH_TOKENS) * (4 * size.widest + 12 * size.hidden) + unpacked) * size.itemsize
     return tokens * size.vocabulary * size.itemsize + max(block, 12 * min(tokens, ROWS_AT_ONCE) * size.vocabulary)
 
 
 def least_bytes(sizes: Sequence[Footprint], length: int) -> int:
-    """For a model, or a model and its baseline."""
+    """Return the least device memory in which a model, or a model and its baseline, can be evaluated."""
     own = sum(
         size.end_bytes + 2 * length * size.hidden * size.itemsize + _working_bytes(size, length) for size in sizes
     )
@@ -49,11 +49,11 @@ def evaluate_within(
     progress: bool = False,
     processes: ProcessGroup = SINGLE_PROCESS,
 ) -> dict[str, float]:
-    """`evaluate`, for a model and perhaps a baseline. The device holds a model whole only if it is the one alone."""
+    """Score a model and perhaps a baseline within the budget. Only a model on its own is ever whole on the device."""
     device, length, first = memory.device, windows.shape[1], models[0]
     sizes = [footprint(model.meta_model, device) for model in models]
     needed = least_bytes(sizes, length)
-    memory.require(needed, "evaluation", "; a smaller --seq-len needs less")
+    memory.require(needed, "evaluation", f"; a smaller {option('seq_len')} needs less")
     whole = LIBRARY_BYTES + sizes[0].bytes + 2 * _working_bytes(sizes[0], windows_at_once(first, length) * length)
     if len(models) == 1 and whole <= memory.bytes:
         return evaluate(first.on(device, len(first.blocks)), windows, None, progress, processes)
@@ -65,11 +65,12 @@ def evaluate_within(
         require_blockwise(model, device)
     a_window = length * max(size.hidden * size.itemsize for size in sizes)
     together = 1 + int(min(_MOST_STREAM_BYTES, (memory.bytes - needed) / 6) // a_window)
-    runners, scores = [Blockwise(model, device, length, _BATCH_TOKENS, device) for model in models], Scores()
+    adapters = [ModelAdapter(model, device, windows, max(1, _BATCH_TOKENS // length)) for model in models]
+    scores = Scores()
     for tokens in track(list(filter(len, processes.shard(windows).split(together))), "Evaluating", progress):
-        streams = [runner.through_blocks(tokens).split(1) for runner in runners]
-        for window, *lasts in zip(tokens.split(1), *streams, strict=True):
-            scores.add(window, *(runner.logits(window, last) for runner, last in zip(runners, lasts, strict=True)))
+        streams = [(adapter, adapter.through_blocks(tokens)) for adapter in adapters]
+        for number, window in enumerate(tokens.split(1)):
+            scores.add(window, *(adapter.outputs([number], stream[number])[0] for adapter, stream in streams))
     return scores.result(processes)
 
 
@@ -92,9 +93,9 @@ def measure(
     device: str | None = None,
     cap: int | None = None,
 ) -> dict[str, Any] | None:
-    """Without `text`, by the papers' protocol: WikiText-2's test split, with the tokenizer's special tokens.
+    """Return a stored model's perplexity in the main process, and None in the others. `cap` is on device memory.
 
-    `cap` is on device memory. Of several processes, the first alone gets the result.
+    Without `text` it follows the papers' protocol: WikiText-2's test split, with the tokenizer's special tokens.
     """
     where, tokenizer = pick_device(device), load_tokenizer(model)
     length = min(window_length(load_config(name), seq_len, 2048) for name in filter(None, (model, baseline)))

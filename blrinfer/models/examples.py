@@ -1,6 +1,6 @@
-"""Calling any module on example inputs, and how far its outputs are from another's."""
+"""Calling any module on an example input, whatever the form of its arguments and outputs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import is_dataclass
 from typing import Any
 
@@ -19,7 +19,7 @@ def _moved(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
     return type(value)(_moved(part, device, dtype) for part in value) if type(value) in (list, tuple) else value
 
 
-def call(model: nn.Module, example: Example, device: torch.device, dtype: torch.dtype) -> Any:
+def call(model: Callable[..., Any], example: Example, device: torch.device, dtype: torch.dtype) -> Any:
     moved = _moved(example, device, dtype)
     if isinstance(moved, Mapping):
         return model(**moved)

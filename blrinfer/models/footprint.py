@@ -1,4 +1,4 @@
-"""The sizes from which a language model's need of memory follows. They come from its structure, not its weights."""
+"""The sizes that determine how much memory a language model needs. Its meta model is enough to find them."""
 
 from typing import Any, NamedTuple
 

@@ -2,21 +2,22 @@
 
 import copy
 import inspect
+import math
+from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from blrinfer.errors import BlrinferError
-from blrinfer.models.devices import running_dtype
 from blrinfer.models.linear import CompressedLinear
 
 NEURON_ORDER = "neuron_order"  # the buffer, on an MLP's last layer, that holds each neuron's original index
 
 
 def is_dense(module: nn.Module) -> bool:
-    """Whether the module is a plain affine map. A subclass with a forward of its own may not be one."""
+    """Return whether the module is a plain affine map. A subclass with a forward of its own may not be one."""
     # Falcon's only adds the bias in a step of its own.
     return type(module).forward in (nn.Linear.forward, Conv1D.forward) or type(module).__name__ == "FalconLinear"
 
@@ -35,7 +36,7 @@ def as_stored(layer: Any, weight: Tensor) -> Tensor:
 
 
 def weight_of(layer: Any) -> Tensor:
-    """A dense layer's weight, [out, in]."""
+    """Return a dense layer's weight as [out, in]."""
     return as_stored(layer, layer.weight)
 
 
@@ -55,13 +56,13 @@ def set_dense(layer: Any, weight: Tensor, bias: Tensor | None) -> None:
 
 
 def shape_of(layer: Any) -> tuple[int, int]:
-    """[out, in], of a dense or a compressed layer."""
+    """Return [out, in] for a dense or a compressed layer."""
     height, width = layer.layout.shape if isinstance(layer, CompressedLinear) else weight_of(layer).shape
     return height, width
 
 
 def source_shape_of(layer: Any) -> tuple[int, int]:
-    """The layer's shape in the dense model, which is larger if its MLP was narrowed."""
+    """Return the layer's shape in the dense model, which is larger if its MLP was pruned."""
     return getattr(layer, "source_shape", None) or shape_of(layer)
 
 
@@ -81,36 +82,31 @@ def free_parameter(parameter: Tensor) -> None:
     parameter.data = parameter.new_zeros(()).expand_as(parameter)
 
 
-def copy_module(module: Any, device: torch.device | None, dtype: torch.dtype | None = None, keep: tuple = ()) -> Any:
-    """A copy whose parameters share memory with the original wherever they need no conversion.
+def named_tensors(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:
+    """Return the parameters and buffers, a tied one under each of its names."""
+    both = (find(prefix, remove_duplicate=False) for find in (module.named_parameters, module.named_buffers))
+    return dict(chain(*both))
 
-    Objects in `keep` are shared, not copied.
+
+def copy_module(
+    module: Any, value: Callable[[str, Tensor], Tensor] = lambda _, tensor: tensor, prefix: str = "", shared: Any = None
+) -> Any:
+    """Return a copy whose tensors `value` gives, from their names and the old ones. By default they share memory.
+
+    Ties are kept, and the object `shared` is not copied.
     """
-    memo: dict[int, Any] = {id(kept): kept for kept in keep}
-    for parameter in module.parameters():
-        data = parameter.detach().to(device, dtype if parameter.is_floating_point() else None)
-        memo[id(parameter)] = nn.Parameter(data, parameter.requires_grad)
+    memo: dict[int, Any] = {id(shared): shared}
+    for name, tensor in named_tensors(module, prefix).items():
+        if id(tensor) not in memo:
+            new = value(name, tensor).detach()
+            memo[id(tensor)] = nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new
     # A module may remember a result of its last pass, and deepcopy refuses a tensor that has a history.
-    remembered = (value for part in module.modules() for value in vars(part).values() if isinstance(value, Tensor))
-    memo |= {id(value): value.detach() for value in remembered if not value.is_leaf}
-    return copy.deepcopy(module, memo).to(device)
-
-
-def working_copy(model: Any, device: torch.device) -> Any:
-    stored = next(parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
-    dtype = running_dtype(stored, device)
-    return copy_module(model, device, None if dtype == stored else dtype).eval()
-
-
-def unshare(copied: nn.Module, original: nn.Module) -> None:
-    shared = {parameter.data_ptr() for parameter in original.parameters()}
-    for parameter in copied.parameters():
-        if parameter.data_ptr() in shared:
-            parameter.data = parameter.data.clone()
+    remembered = (own for part in module.modules() for own in vars(part).values() if isinstance(own, Tensor))
+    return copy.deepcopy(module, memo | {id(own): own.detach() for own in remembered if not own.is_leaf})
 
 
 def base_of(model: Any) -> nn.Module:
-    """The model without its head. Layer names are relative to it, so they hold for every head."""
+    """Return the model without its head. Layer names are relative to it, so they hold for every head."""
     return model.base_model if hasattr(model, "base_model_prefix") else model
 
 
@@ -124,25 +120,37 @@ def check_tokens(model: Any, tokens: Tensor) -> None:
 
 
 def cache_keyword(model: nn.Module) -> str:
-    """The name of the model's argument for its cache, which depends on the architecture and on transformers."""
+    """Return the name of the model's argument for its cache, which depends on the architecture and on transformers."""
     arguments = inspect.signature(type(model).forward).parameters
     return next((name for name in ("cache", "cache_params") if name in arguments), "past_key_values")
 
 
+def find_towers(model: nn.Module) -> dict[str, nn.ModuleList]:
+    """Return the base model's lists of blocks with linear layers, such as an encoder's and a decoder's, by name."""
+    towers: dict[str, nn.ModuleList] = {}
+    for name, module in base_of(model).named_modules():
+        outermost = isinstance(module, nn.ModuleList) and not name.startswith(tuple(f"{own}." for own in towers))
+        if outermost and (dense_layers(module) or compressed_layers(module)):
+            towers[name] = module  # type: ignore[assignment]
+    return towers
+
+
+def _dense_size(module: nn.Module) -> int:
+    """Return the size of the module's own parameters in the dense model, so that compression changes no ranking."""
+    if is_dense(module) or isinstance(module, CompressedLinear):
+        return math.prod(source_shape_of(module))
+    return sum(parameter.numel() for parameter in module.parameters(recurse=False))
+
+
 def find_blocks(model: nn.Module) -> tuple[str, nn.ModuleList]:
-    """The list of transformer blocks, and its name within the base model."""
-    lists = [
-        (name, module)
-        for name, module in base_of(model).named_modules()
-        if isinstance(module, nn.ModuleList) and (dense_layers(module) or compressed_layers(module))
-    ]
-    if not lists:
+    """Return the name and the blocks of the largest tower, which is the one that is compressed."""
+    if not (towers := find_towers(model)):
         raise BlrinferError(f"{type(model).__name__} has no list of blocks with linear layers in them")
-    return max(lists, key=lambda pair: sum(p.numel() for p in pair[1].parameters()))
+    return max(towers.items(), key=lambda pair: sum(map(_dense_size, pair[1].modules())))
 
 
 def target_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """The linear layers that keep is a share of, by their names in the base model.
+    """Return the linear layers that keep is a share of, by their names in the base model.
 
     In a model of transformers or diffusers they are those inside its blocks. In any other module they are all.
     """
@@ -153,6 +161,6 @@ def target_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def tensor_bytes(model: nn.Module) -> int:
-    """The bytes of the tensors that a checkpoint of the model holds. Tied ones count once."""
+    """Return the bytes of the tensors that a checkpoint of the model holds. Tied ones count once."""
     tensors = {id(tensor): tensor for tensor in model.state_dict(keep_vars=True).values()}
     return sum(tensor.nbytes for tensor in tensors.values())

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 import blrinfer
-from blrinfer.converters import blocks
-from blrinfer.converters.compress import compress_language
-from blrinfer.converters.settings import Method, Settings
+from blrinfer.converters.config import Config, Method
+from blrinfer.converters.job import Job
+from blrinfer.models import adapter
 from blrinfer.models.checkpoint.summary import summarize
 from blrinfer.models.layers import compressed_layers, dense_layers, find_blocks, weight_of
 from blrinfer.models.memory import HOST, memory_budget
@@ -19,8 +19,8 @@ def divergence(model):
 
 
 def converted(name="llama", structure="auto", dense=None, **method):
-    settings = Settings(0.6, structure, samples=64, seq_len=32, method=Method(**method))
-    return compress_language(dense or tiny.model(name), None, settings, memory_budget(HOST), None, progress=False)
+    config = Config(0.6, structure, samples=64, seq_len=32, method=Method(**method))
+    return Job(dense or tiny.model(name), config, memory_budget(HOST)).to_memory(None, progress=False)
 
 
 @pytest.mark.parametrize("keep", [0.3, 0.55, 0.9])
@@ -69,9 +69,9 @@ def test_divergence_falls_as_keep_rises(name):
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_each_step_of_the_method_helps(name):
     steps = [
-        converted(name, "tlr", two_sided=False, global_price=False, correct_drift=False, refine_epochs=0),
-        converted(name, "tlr", correct_drift=False, refine_epochs=0),
-        converted(name, "tlr", refine_epochs=0),
+        converted(name, "tlr", use_fisher=False, global_allocation=False, correct_drift=False, reconstruction_epochs=0),
+        converted(name, "tlr", correct_drift=False, reconstruction_epochs=0),
+        converted(name, "tlr", reconstruction_epochs=0),
         converted(name, "tlr"),
         converted(name),
     ]
@@ -140,26 +140,28 @@ def test_nan_in_the_source_names_its_layer():
         blrinfer.compress(dense, **tiny.QUICK)
 
 
-def test_without_a_global_price_every_layer_keeps_the_same_share():
-    model = converted(structure="lowrank", two_sided=False, global_price=False, correct_drift=False, refine_epochs=0)
+def test_without_a_global_allocation_every_layer_keeps_the_same_share():
+    model = converted(
+        structure="lowrank", use_fisher=False, global_allocation=False, correct_drift=False, reconstruction_epochs=0
+    )
     # A step of rank is up to 0.375 of a layer this small, and what one layer leaves goes to the next.
     assert all(abs(layer["keep"] - 0.6) < 0.375 for layer in summarize(model)["layers"])
 
 
 def test_mixed_precision_is_nearly_as_good_as_float32(monkeypatch):
     exact = divergence(converted())
-    monkeypatch.setattr(blocks, "bfloat16_pays", lambda *_: True)
+    monkeypatch.setattr(adapter, "bfloat16_pays", lambda *_: True)
     assert exact != divergence(converted()) < 1.2 * exact
 
 
-def test_default_narrows_an_mlp_and_gains_by_it():
+def test_default_prunes_an_mlp_and_gains_by_it():
     dense = tiny.model()
     for block in dense.model.layers:  # as in a trained model, some neurons matter much more than others
         block.mlp.down_proj.weight.detach().mul_(0.98 ** torch.randperm(184))
-    narrow, whole = converted(dense=dense), converted(dense=dense, narrow=False)
+    pruned, whole = converted(dense=dense), converted(dense=dense, prune=False)
     assert all(block.mlp.down_proj.in_features == 184 for block in whole.model.layers)
-    assert any(block.mlp.down_proj.in_features < 184 for block in narrow.model.layers)
-    assert divergence(narrow) < 0.9 * divergence(whole)
+    assert any(block.mlp.down_proj.in_features < 184 for block in pruned.model.layers)
+    assert divergence(pruned) < 0.9 * divergence(whole)
 
 
 @pytest.mark.parametrize("name", ["llama", "phi3", "gpt2"])

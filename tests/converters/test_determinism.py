@@ -6,10 +6,9 @@ import transformers
 from torch import nn
 
 import blrinfer
-from blrinfer.converters import scratch
-from blrinfer.converters.determinism import repeatably
+from blrinfer.converters.context import repeatably
 from tests import tiny
-from tests.converters.test_streaming import files
+from tests.converters.test_streaming import files, interrupted_at
 
 GPU = torch.device("cuda")
 
@@ -32,7 +31,7 @@ def test_an_operation_without_a_fixed_order_is_named_and_runs():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["llama", "mixtral"])
-def test_one_seed_gives_the_same_files_through_an_interruption(name, run, tmp_path, monkeypatch):
+def test_one_seed_gives_the_same_files_through_an_interruption(name, run, tmp_path):
     """A smaller model comes out the same by luck, whatever the mode."""
     config = (tiny.CONFIGS | tiny.MORE_CONFIGS)[name]()
     config.update({"max_position_embeddings": 1024, "hidden_size": 512, "num_attention_heads": 8, "head_dim": 64})
@@ -40,15 +39,7 @@ def test_one_seed_gives_the_same_files_through_an_interruption(name, run, tmp_pa
     tiny.tokenizer().save_pretrained(tmp_path / "dense")
     command = ("compress", tmp_path / "dense", "--keep", 0.5, "--samples", 32, "--device", "cuda", "-o")
     assert run(*command, tmp_path / "whole")[0] == 0
-    save_file = scratch.save_file
-
-    def interrupted(tensors, path, *more):
-        if "fit-1" in path.name:
-            raise KeyboardInterrupt
-        save_file(tensors, path, *more)
-
-    with monkeypatch.context() as patch:
-        patch.setattr(scratch, "save_file", interrupted)
+    with interrupted_at("fit-1"):
         assert run(*command, tmp_path / "resumed")[0] != 0
     code, _, err = run(*command, tmp_path / "resumed")
     assert code == 0 and "Going on" in err and "no fixed order" not in err

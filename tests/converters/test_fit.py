@@ -5,16 +5,15 @@ from itertools import product
 import pytest
 import torch
 
-from blrinfer.converters.allocate import allocate, options
-from blrinfer.converters.blocks import Runner
-from blrinfer.converters.drift import corrected
-from blrinfer.converters.neurons import sort_neurons
-from blrinfer.converters.statistics import backward_pass, loss_gradient, trace
-from blrinfer.converters.storing import packed
-from blrinfer.converters.tiles import LayerFit, fit_together
-from blrinfer.converters.trainable import TrainableTiles
+import blrinfer
+from blrinfer.converters.allocation.solver import allocate
+from blrinfer.converters.calibration.drift import corrected
+from blrinfer.converters.config import Config
+from blrinfer.converters.methods.packing import pack_fit
+from blrinfer.converters.methods.tlr import TLRFit, fit_together, rate_distortion
+from blrinfer.converters.tasks import LanguageModeling
+from blrinfer.converters.training.parameters import TrainableTiles
 from blrinfer.formats.grid import Grid
-from blrinfer.models.streaming import StreamedModel
 from tests import tiny
 
 
@@ -24,13 +23,13 @@ def moment(size):
 
 
 def layer_fit(height, width, grid, pivoted=False):
-    return LayerFit(torch.randn(height, width), moment(height), moment(width), grid.over(height, width), pivoted)
+    return TLRFit(torch.randn(height, width), moment(height), moment(width), grid.over(height, width), pivoted)
 
 
 def test_one_tile_reaches_the_least_two_sided_loss():
     fit = layer_fit(48, 80, Grid())
     fit.sweep([16])
-    left, right = (torch.linalg.cholesky(m.double()) for m in (fit.gradients, fit.inputs))
+    left, right = (torch.linalg.cholesky(m.double()) for m in (fit.fisher, fit.hessian))
     least = torch.linalg.svdvals(left.T @ fit.target.double() @ right)[16:].square().sum()
     assert fit.loss() == pytest.approx(least.item(), rel=1e-4)
 
@@ -44,7 +43,8 @@ def test_sweeps_lower_the_loss():
 
 
 def test_allocation_is_near_the_best_within_its_budget():
-    tiles = [options(scale * 0.9 ** torch.arange(64.0).double(), 64, 64, 8, False) for scale in (1, 10, 1000)]
+    squares, sizes = 0.9 ** torch.arange(64.0).double(), {rank: 128 * rank for rank in range(0, 32, 8)}
+    tiles = [rate_distortion(scale * squares, sizes, 64 * 64, (0, 0)) for scale in (1, 10, 1000)]
     choices = [list(zip(tile.values.tolist(), tile.losses.tolist(), strict=True)) for tile in tiles]
     best = min(sum(c[1] for c in chosen) for chosen in product(*choices) if sum(c[0] for c in chosen) <= 7200)
     found = allocate(tiles, 7200)
@@ -61,7 +61,7 @@ def test_storing_pivoted_strips_adds_little_loss(shape, dtype, most, dead_pivots
         fit.target[:4] = fit.target[:, :4] = 0
     budget = 0.6 * fit.target.numel()
     fit_together([fit], [48] * 3, budget, sweeps=3)
-    fitted, matrix = fit.loss(), packed(fit, dtype)
+    fitted, matrix = fit.loss(), pack_fit(fit, dtype)
     fit.weight = matrix.to_dense()
     assert matrix.layout.values <= budget and any(tile.kind == "pivoted" for tile in matrix.layout.tiles)
     assert fit.loss() < (1.25 if dead_pivots else most) * fitted
@@ -84,7 +84,7 @@ def test_a_trained_change_keeps_the_ranks_and_is_written_back():
         change.detach().normal_()
     changed = tiles()["layer"].detach()
     tiles.write_back()
-    matrix = packed(fit, torch.float32)
+    matrix = pack_fit(fit, torch.float32)
     assert matrix.layout.ranks == ((8, 16), (0, 48))
     torch.testing.assert_close(matrix.to_dense(), changed, rtol=1e-3, atol=1e-3)
 
@@ -95,19 +95,14 @@ def test_neurons_are_sorted_only_where_that_changes_nothing(position_matters):
     if position_matters:
         model.model.layers[0].mlp.act_fn = torch.nn.LayerNorm(184)
         model.model.layers[0].mlp.act_fn.weight.detach().normal_()
-    runner = Runner(StreamedModel.of(model), torch.device("cpu"), 16)
-    block, hidden = runner.block(0), runner.embed(torch.randint(96, (4, 16)))
-    wiring = trace(runner, 0, block, hidden)
-    before = runner.run(0, block, hidden)
-    statistics, _ = backward_pass(runner, 0, block, wiring, hidden, torch.randn_like(hidden), True)
-    done = sort_neurons(runner, 0, block, wiring, statistics, hidden)
-    assert [reordering.consumer for reordering in done] == ([] if position_matters else ["mlp.down_proj"])
-    torch.testing.assert_close(runner.run(0, block, hidden), before)
+    compressed = blrinfer.compress(model, 0.99, structure="tlr", **tiny.QUICK)
+    sorted_mlps = {"layers.1.mlp.down_proj", *["layers.0.mlp.down_proj"] * (not position_matters)}
+    assert set(compressed.config.quantization_config.reordered) == sorted_mlps
+    assert (tiny.logits(compressed) - tiny.logits(model)).norm() < 0.02 * tiny.logits(model).norm()
 
 
-def test_the_gradient_at_the_last_block_is_autograds():
-    runner, tokens = Runner(StreamedModel.of(tiny.model()), torch.device("cpu"), 16), torch.randint(96, (3, 16))
-    hidden = torch.randn(3, 16, 64, requires_grad=True)
-    logits = runner.logits(tokens, hidden)[:, :-1].flatten(0, 1)
-    torch.nn.functional.cross_entropy(logits, tokens[:, 1:].flatten(), reduction="sum").backward()
-    torch.testing.assert_close(loss_gradient(runner, tokens, hidden), hidden.grad)
+def test_the_gradient_of_the_next_token_loss_is_autograds():
+    tokens, logits = torch.randint(96, (3, 16)), torch.randn(1, 16, 96, requires_grad=True)
+    torch.nn.functional.cross_entropy(logits[0, :-1], tokens[2, 1:], reduction="sum").backward()
+    (gradient,) = LanguageModeling(Config(), None).loss_gradient([logits.detach()], tokens, 2)
+    torch.testing.assert_close(gradient, logits.grad)

@@ -8,7 +8,8 @@ import transformers
 from torch import nn
 
 import blrinfer
-from blrinfer.converters import modules
+from blrinfer.converters import block
+from blrinfer.converters.training import reconstruction
 from blrinfer.errors import BlrinferError, CheckpointError
 from blrinfer.models.checkpoint.summary import inspect
 from blrinfer.models.layers import compressed_layers
@@ -113,7 +114,7 @@ class Net(nn.Module):
 @pytest.mark.parametrize("structure", ["auto", "tlr", "monarch", "blast"])
 @torch.no_grad()
 def test_any_module_compresses_saves_and_loads(structure, tmp_path):
-    dense, batches = trained(Net()), [{"tokens": torch.randint(50, (8, 16)), "scale": 2.0} for _ in range(8)]
+    dense, batches = trained(Net()), [{"tokens": torch.randint(50, (8, 16)), "scale": 200.0} for _ in range(8)]
     expected = dense(**batches[-1])["scores"]
     model = blrinfer.compress(dense, 0.75, structure=structure, example_inputs=batches, **QUIET)
     model.save_pretrained(tmp_path)
@@ -142,7 +143,7 @@ def test_a_transformers_encoder_loads_as_it_was_saved(tmp_path):
     assert torch.equal(loaded(tokens).pooler_output, model(tokens).pooler_output)
 
 
-def test_examples_and_drift_correction_each_lower_the_error(monkeypatch):
+def test_examples_drift_correction_and_reconstruction_each_lower_the_error(monkeypatch):
     dense = trained(nn.Sequential(*(part for _ in range(4) for part in (nn.Linear(64, 64), nn.Tanh()))))
     inputs = torch.randn(4096, 64) * torch.logspace(1, -1, 64)
 
@@ -153,8 +154,10 @@ def test_examples_and_drift_correction_each_lower_the_error(monkeypatch):
     with pytest.warns(UserWarning, match="without calibration"):
         blind = error(calibration="none")
     whole = error()
-    monkeypatch.setattr(modules, "corrected", lambda weight, *_: weight)
-    assert whole < 0.97 * error() < 0.97 * blind
+    monkeypatch.setattr(reconstruction, "epochs_for", lambda *_: 0)
+    corrected = error()
+    monkeypatch.setattr(block, "corrected", lambda weight, *_: weight)
+    assert whole < corrected < 0.97 * error() < 0.97 * blind
 
 
 def test_mistakes_with_modules_are_named(tmp_path):

@@ -6,8 +6,8 @@ import torch
 import transformers
 
 import blrinfer
-from blrinfer.converters.rounding import rounded, scales_for
-from blrinfer.formats.quantized import STORAGES
+from blrinfer.converters.methods.quantization import round_with_feedback
+from blrinfer.formats.codecs import CODECS
 from blrinfer.models.checkpoint.summary import summarize
 from blrinfer.models.layers import compressed_layers
 from tests import tiny
@@ -23,28 +23,15 @@ def folder_bytes(folder):
     return sum(file.stat().st_size for file in folder.iterdir())
 
 
-@pytest.mark.parametrize("count", [0, 1, 130, 256])
-@pytest.mark.parametrize("storage", STORAGES.values(), ids=STORAGES)
-def test_codes_give_their_levels_back(storage, count):
-    values = torch.randn(count)
-    scales = scales_for(values, storage, torch.float32)
-    each = scales.repeat_interleave(storage.group_size(count))[:count]
-    levels = storage.nearest(values / each)
-    codes = storage.encode(levels)
-    assert (len(codes), len(scales)) == storage.sizes(count) and codes.dtype == torch.uint8
-    assert torch.equal(storage.decode(codes, scales, count), levels * each)
-    assert (levels * each - values).norm() <= {"int8": 0.01, "fp8": 0.04, "int4": 0.15}[storage.name] * values.norm()
-
-
 @pytest.mark.parametrize("shape", [(40, 70), (70, 40), (1, 30), (30, 1)])
 def test_feedback_from_each_side_lowers_the_loss(shape):
-    values, scales, storage = torch.randn(shape), torch.full(shape, 0.1), STORAGES["int8"]
+    values, scales, nearest = torch.randn(shape), torch.full(shape, 0.1), CODECS["int8"].nearest
     roots = [torch.randn(side, side) * 0.8 ** torch.arange(side) for side in shape]
     moments = [root @ root.T + 1e-3 * torch.eye(len(root)) for root in roots]
     losses = {}
     for sides in itertools.product((False, True), repeat=2):
         known = (moment if used else torch.eye(len(moment)) for moment, used in zip(moments, sides, strict=True))
-        error = rounded(values, scales, *known, storage) * scales - values
+        error = round_with_feedback(values, scales, *known, nearest) * scales - values
         losses[sides] = (moments[0] @ error @ moments[1] * error).sum()
         assert any(sides) or torch.equal(error, (values / scales).round() * scales - values)
     assert losses[True, True] < 0.2 * losses[False, False]

@@ -3,23 +3,16 @@ import sys
 
 import pytest
 import torch
-from accelerate.state import AcceleratorState
 
 import blrinfer
-from blrinfer.converters.recovery import student, train
-from blrinfer.converters.recovery.state import State
+from blrinfer.converters.resume import Scratch
+from blrinfer.converters.training import distillation, loop
 from blrinfer.models.checkpoint.summary import inspect
 from tests import tiny
 from tests.kernels.cases import relative_error
 
 QUICK = ("--steps", 40, "--seq-len", 32, "--batch-size", 8, "--rate", 0.1, "--device", "cpu")
 SCANT = tiny.QUICK | {"samples": 2, "seq_len": 16}
-
-
-@pytest.fixture(autouse=True)
-def fresh_accelerator():
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 @pytest.fixture(scope="module")
@@ -56,11 +49,12 @@ def test_own_text_with_continuations_and_gradient_checkpointing(run, checkpoint,
     torch.testing.assert_close(logits(tmp_path / "checkpointed"), logits(tmp_path / "plain"))
 
 
-def test_mixed_precision_keeps_the_statistics_in_float32(run, checkpoint, tmp_path, monkeypatch):
-    types, damped = set(), student.damped
-    monkeypatch.setattr(student, "damped", lambda moment, share: types.add(moment.dtype) or damped(moment, share))
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
-    run("recover", checkpoint, "-o", tmp_path / "out", *QUICK)
+@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.gpu)])
+def test_mixed_precision_keeps_the_statistics_in_float32(precision, run, checkpoint, tmp_path, monkeypatch):
+    types, damped = set(), distillation.damped
+    monkeypatch.setattr(distillation, "damped", lambda moment, share: types.add(moment.dtype) or damped(moment, share))
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", precision)
+    run("recover", checkpoint, "-o", tmp_path / "out", *QUICK, "--device", "cpu" if precision == "bf16" else "cuda")
     assert types == {torch.float32} and gain(tmp_path / "out") < 0.8
 
 
@@ -72,16 +66,16 @@ def test_never_returns_a_worse_model(run, checkpoint, tmp_path):
 
 def test_interrupted_run_goes_on_to_the_same_result(run, checkpoint, tmp_path, monkeypatch):
     run("recover", checkpoint, "-o", tmp_path / "straight", *QUICK)
-    save = State.save
+    save = Scratch.save
 
-    def save_and_stop(state, steps):
-        save(state, steps)
-        if steps == 17:
+    def save_and_stop(scratch, step, value):
+        save(scratch, step, value)
+        if step == "fit-state" and value[0] == 17:
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(train, "SECONDS_BETWEEN_SAVES", 0)
-        patch.setattr(State, "save", save_and_stop)
+        patch.setattr(loop, "SECONDS_BETWEEN_SAVES", 0)
+        patch.setattr(Scratch, "save", save_and_stop)
         assert run("recover", checkpoint, "-o", tmp_path / "out", *QUICK)[0] != 0
     assert not (tmp_path / "out").exists()
     code, _, err = run("recover", checkpoint, "-o", tmp_path / "out", *QUICK, "--seed", 1)

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from blrinfer.converters import sampling
-from blrinfer.converters.determinism import repeatably
-from blrinfer.converters.stepping import REPLAYED_TYPES
+from blrinfer.converters.calibration import sampling
+from blrinfer.converters.calibration.decoding import REPLAYED_TYPES
+from blrinfer.converters.context import repeatably
 from blrinfer.models.streaming import StreamedModel
 from tests import tiny
 from tests.models.test_graphs import Recording, record_graphs
@@ -21,7 +21,7 @@ def check_drawn(model, prompts, tokens):
 def test_tokens_are_drawn_from_the_model_whatever_the_batch(name, monkeypatch):
     model, prompts = tiny.model(name), torch.randint(96, (5, 3))
     monkeypatch.setattr(sampling, "_batch_size", lambda *_: 2)
-    check_drawn(model, prompts, sampling.sample(model, prompts, 20, seed=7, progress=False))
+    check_drawn(model, prompts, sampling.sample(tiny.RUN, model, prompts, 20, seed=7))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -32,7 +32,7 @@ def test_one_graph_serves_every_batch(name, device, monkeypatch):
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     model, prompts = tiny.model(name.removeprefix("gpt_")).to(device), torch.randint(96, (5, 1))
-    tokens = repeatably(model.device, lambda: sampling.sample(model, prompts, 16, seed=7, progress=False, size=2))
+    tokens = repeatably(model.device, lambda: sampling.sample(tiny.RUN, model, prompts, 16, seed=7, size=2))
     assert len(replays) == 3 * 15 - 1 and model.config._attn_implementation == "sdpa"
     check_drawn(model, prompts, tokens)
 
@@ -41,5 +41,5 @@ def test_blocks_that_are_read_at_each_step_are_not_captured(monkeypatch):
     record_graphs(monkeypatch)
     model, prompts = tiny.model(), torch.randint(96, (5, 1))
     streamed = StreamedModel.of(model).on(model.device, resident=1)
-    check_drawn(model, prompts, sampling.sample(streamed, prompts, 16, seed=7, progress=False))
+    check_drawn(model, prompts, sampling.sample(tiny.RUN, streamed, prompts, 16, seed=7))
     assert Recording.replays == 0

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import weakref
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -18,16 +19,16 @@ from safetensors.torch import load_file
 
 import blrinfer
 from blrinfer.cli import main
-from blrinfer.converters import planning, scratch
-from blrinfer.converters.blocks import watching
-from blrinfer.converters.settings import Settings
-from blrinfer.models.adapter import Stop
+from blrinfer.converters import resources, resume
+from blrinfer.converters.config import Config
+from blrinfer.distributed import SINGLE_PROCESS
 from blrinfer.models.checkpoint import save as writing
 from blrinfer.models.memory import MemoryBudget
+from blrinfer.models.tracing import Stop, watching
 from blrinfer.sizes import parse_size
 from tests import tiny
 
-FLAGS = ("--keep", 0.5, "--samples", 40, "--seq-len", 32, "--device", "cpu")  # enough text to refine
+FLAGS = ("--keep", 0.5, "--samples", 40, "--seq-len", 32, "--device", "cpu")  # enough text to reconstruct
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2, "-m", "blrinfer")
 
 
@@ -37,6 +38,22 @@ def files(folder):
 
 def report_of(folder):
     return json.loads((folder / "config.json").read_text())["quantization_config"]["report"]
+
+
+@contextmanager
+def interrupted_at(step, fault=KeyboardInterrupt):
+    """The step fails as it is written. Yields the list of the steps that are written whole."""
+    save, written = torch.save, []
+
+    def failing(value, file):
+        save(value, file)
+        if f".{step}.step" in file.name:
+            raise fault
+        written.extend(re.findall(r"[\w-]+(?=\.step)", file.name))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "save", failing)
+        yield written
 
 
 def launch(*command):
@@ -76,26 +93,17 @@ def test_shards_in_and_shards_out_give_the_model_that_memory_gives(name, run, tm
     ids=repr,
 )
 def test_the_same_command_goes_on_and_gives_the_same_files(step, fault, run, dense_folder, reference, tmp_path):
-    save_file, written = scratch.save_file, []
-
-    def failing(tensors, path, *more):
-        save_file(tensors, path, *more)
-        if f"{step}.step" in path.name:
-            raise fault
-        written.extend(re.findall(r"[\w-]+(?=\.step)", path.name))
-
     command = ("compress", dense_folder, "-o", tmp_path / "out", *FLAGS)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(scratch, "save_file", failing)
+    with interrupted_at(step, fault) as before:
         code, _, err = run(*command)
-        assert code and (isinstance(fault, KeyboardInterrupt) or "No space left" in err)
-        assert [path.name for path in tmp_path.iterdir()] == ["out.unfinished"]
-        with pytest.raises(blrinfer.BlrinferError, match="not a model's folder"):
-            blrinfer.load(tmp_path / "out.unfinished")
-        assert "with another seed" in run(*command, "--seed", 1)[2]
-        step = "none"
+    assert code and (isinstance(fault, KeyboardInterrupt) or "No space left" in err)
+    assert [path.name for path in tmp_path.iterdir()] == ["out.unfinished"]
+    with pytest.raises(blrinfer.BlrinferError, match="not a model's folder"):
+        blrinfer.load(tmp_path / "out.unfinished")
+    assert "with another seed" in run(*command, "--seed", 1)[2]
+    with interrupted_at(None) as after:
         assert run(*command)[0] == 0
-    assert written == ["windows", "forward", "survey-1", "survey-0", "fit-0", "fit-1"]
+    assert before + after == ["windows", "checked", "forward", "survey-1", "survey-0", "fit-0", "fit-1"]
     assert files(tmp_path / "out") == files(reference) and len(list(tmp_path.iterdir())) == 1
 
 
@@ -115,11 +123,24 @@ def test_a_kill_while_the_checkpoint_is_written(run, dense_folder, tmp_path):
     assert tiny.logits(blrinfer.load(tmp_path / "out")).isfinite().all()
 
 
+def test_a_changed_text_in_a_subfolder_is_another_run_and_the_scratch_folder_is_no_change(run, dense_folder, tmp_path):
+    source = shutil.copytree(dense_folder, tmp_path / "source")
+    (text := tmp_path / "texts/deep/a.txt").parent.mkdir(parents=True)
+    text.write_text(tiny.text())
+    command = ("compress", source, "-o", source / "out", "--calibration", tmp_path / "texts", *FLAGS)
+    with interrupted_at("survey-0"):
+        assert run(*command)[0] != 0
+    with interrupted_at("fit-0"):
+        assert "Going on" in run(*command)[2]
+    text.write_text(tiny.text(2100))
+    assert "with another calibration data" in run(*command)[2]
+
+
 def test_two_runs_cannot_share_a_folder(tmp_path):
     with (
-        scratch.resumable(tmp_path / "work", {}, scratch.SINGLE_PROCESS),
+        resume.resumable(tmp_path / "work", {}, SINGLE_PROCESS),
         pytest.raises(blrinfer.BlrinferError, match="another run is at work"),
-        scratch.resumable(tmp_path / "work", {}, scratch.SINGLE_PROCESS),
+        resume.resumable(tmp_path / "work", {}, SINGLE_PROCESS),
     ):
         pass
 
@@ -178,28 +199,28 @@ def llama_3_8b(blocks=32):
 
 
 def test_plan_for_a_model_larger_than_the_gpu(monkeypatch):
-    monkeypatch.setattr(planning, "bfloat16_pays", lambda *_: True)
+    monkeypatch.setattr(resources, "bfloat16_pays", lambda *_: True)
     small, large = (MemoryBudget(torch.device("cuda"), gibibytes * 2**30) for gibibytes in (12, 78))
-    plan, roomy = (planning.plan_conversion(llama_3_8b(), Settings(), memory) for memory in (small, large))
-    assert plan.least_bytes == planning.plan_conversion(llama_3_8b(2), Settings(), small).least_bytes < small.bytes
+    plan, roomy = (resources.plan_conversion(llama_3_8b(), Config(), memory) for memory in (small, large))
+    assert plan.least_bytes == resources.plan_conversion(llama_3_8b(2), Config(), small).least_bytes < small.bytes
     assert plan.scratch_bytes < 50e9 and plan.home.type == "cpu"
     assert plan.sampling.resident < 32 and plan.sampling.length < 1024
     assert roomy.sampling == (32, 512, 67) and roomy.home.type == "cuda"
 
 
 def test_sampling_takes_spare_memory_only_to_keep_its_texts_long(monkeypatch):
-    monkeypatch.setattr(planning, "bfloat16_pays", lambda *_: True)
+    monkeypatch.setattr(resources, "bfloat16_pays", lambda *_: True)
 
     def sampling(blocks, gibibytes):
         memory = MemoryBudget(torch.device("cuda"), gibibytes * 2**30)
-        return planning.plan_conversion(llama_3_8b(blocks), Settings(), memory).sampling
+        return resources.plan_conversion(llama_3_8b(blocks), Config(), memory).sampling
 
     assert sampling(12, 12) == sampling(12, 20) and sampling(32, 30) == sampling(32, 78)
     assert sampling(32, 12).length < 512 <= sampling(32, 22).length
 
 
 def test_windows_of_short_texts_where_long_ones_would_take_hours(run, dense_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(planning, "_MOST_SAMPLING_SECONDS", 0)
+    monkeypatch.setattr(resources, "_MOST_SAMPLING_SECONDS", 0)
     code, _, err = run("compress", dense_folder, "-o", tmp_path, *FLAGS, "--seq-len", 50)
     assert code == 0 and "texts of 25 tokens" in err and report_of(tmp_path)["calibration_windows"] == [40, 50]
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import blrinfer
-from blrinfer.converters.blast import BlastFit
+from blrinfer.converters.methods.blast import BlastFit
+from blrinfer.converters.methods.tlr import TLRFit
 from blrinfer.converters.recipe import Recipe
-from blrinfer.converters.tiles import LayerFit
 from blrinfer.errors import BlrinferError, CheckpointError
 from blrinfer.formats.blast import BlastLayout
 from blrinfer.formats.grid import Grid
@@ -31,7 +31,7 @@ def test_blast_fit_beats_the_whole_matrix_that_it_starts_from():
         random_blast(BlastLayout(3, 2, 16, 20, 8), torch.float32, "cpu").to_dense(),
         (moment(48), moment(40)),
     )
-    whole = LayerFit(target, *moments, Grid().over(48, 40), False)
+    whole = TLRFit(target, *moments, Grid().over(48, 40), False)
     blast = BlastFit(target, *moments, Grid(3, 2).over(48, 40))
     whole.sweep([8])
     blast.sweep([8])
@@ -68,7 +68,7 @@ def test_refinement_helps(structure):
 
     refined = divergence()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("blrinfer.converters.fit.epochs_for", lambda *_: 0)
+        patch.setattr("blrinfer.converters.training.reconstruction.epochs_for", lambda *_: 0)
         assert refined < 0.97 * divergence()
 
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import blrinfer
-from blrinfer.converters.sampling import sample
+from blrinfer.converters.calibration.sampling import sample
 from blrinfer.models.experts import split_experts
 from blrinfer.models.layers import compressed_layers
 from tests import tiny
@@ -64,7 +64,7 @@ def test_compresses_to_a_model_that_loads_and_exports_as_it_was_measured(case, r
 @pytest.mark.parametrize("case", ["a cache of its own", "no attention", "heads of several sizes"])
 def test_sampled_tokens_follow_from_all_before_them(case, tmp_path):
     model = stored(tmp_path, *WORKING[case])
-    tokens = sample(model, torch.randint(96, (3, 2)), 12, seed=7, progress=False)
+    tokens = sample(tiny.RUN, model, torch.randint(96, (3, 2)), 12, seed=7)
     draws = torch.rand(3, 12, generator=torch.Generator().manual_seed(7))
     totals = model(tokens, use_cache=False).logits.softmax(-1).cumsum(-1)[:, 1:-1]
     assert torch.equal(tokens[:, 2:], (totals < draws[:, 2:, None]).sum(-1))

@@ -95,7 +95,7 @@ def load_module(
         with init_empty_weights():
             model = _dit_class(config, folder).from_config(arguments)
     else:
-        model = copy_module(like, None)
+        model = copy_module(like)
     apply_records(model, records.layers, records.reordered)
     needed, stored = _names_by_tensor(model), stored_shapes([folder / _WEIGHTS])
     check_shapes({names[0]: tensor for names, tensor in needed}, stored)

@@ -1,0 +1,132 @@
+"""The converter's two entrances: `blrinfer.compress`, which returns a model, and the command, which writes one."""
+
+import operator
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from blrinfer.compat import uncompiled
+from blrinfer.converters.config import Config
+from blrinfer.converters.job import Job
+from blrinfer.data.sources import local_text
+from blrinfer.distributed import process_group
+from blrinfer.errors import BlrinferError
+from blrinfer.models.checkpoint.folder import check_destination
+from blrinfer.models.checkpoint.load import trusting
+from blrinfer.models.checkpoint.sources import Source
+from blrinfer.models.devices import pick_device
+from blrinfer.models.examples import Example
+from blrinfer.models.memory import memory_budget
+from blrinfer.sizes import parse_share, parse_size
+
+
+def compress(
+    model: Source | nn.Module,
+    keep: float | str | None = None,
+    *,
+    structure: str | None = None,
+    grid: str | None = None,
+    calibration: str | os.PathLike[str] = "self",
+    samples: int | None = None,
+    seq_len: int | None = None,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    tokenizer: Any = None,
+    progress: bool = True,
+    recipe: str | os.PathLike[str] | None = None,
+    example_inputs: Example | list[Example] | None = None,
+    factor_dtype: str = "auto",
+    embedding_dtype: str = "auto",
+    max_size: str | int | None = None,
+    max_gpu_memory: str | int | None = None,
+    scratch_dir: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False,
+) -> Any:
+    """Compress a model, and return the result as a new one with a `save_pretrained`. The source is not changed.
+
+    Args:
+        model: A hub id, a folder or a module.
+        keep: The share of the blocks' linear weights to store, as 0.8 or "80%": by default 0.8.
+        structure: "auto", the default, for pivoted tiles on the grid that suits each layer; plain "tlr" or
+            "lowrank"; "monarch" or "blast".
+        grid: "strips:N" or "ROWSxCOLS", for every layer. By default the MLP is cut into strips, and Monarch and
+            BLAST have 4x4.
+        calibration: "self" for inputs that the model samples, a text, a folder of images, or "none".
+        samples: Windows to calibrate on: by default 128 on a GPU and 32 on a CPU. Of images, 256 and 32.
+        seq_len: Tokens in a window: by default 1024 on a GPU and 512 on a CPU.
+        seed: Chooses the windows.
+        device: Where to work: by default a GPU if there is one. A model object's result comes back on that
+            object's device, and any other result on this one.
+        tokenizer: The tokenizer or image processor: by default the one stored with the model. `save_pretrained`
+            on the result writes it too.
+        progress: Whether to show progress on stderr.
+        recipe: A TOML file with a structure, a grid, layers to leave out, or ranks. Arguments override it.
+        example_inputs: What any other module calibrates on: a tensor, a tuple of arguments or a dict of keywords,
+            or a list of such batches.
+        factor_dtype: "int8", "fp8" or "int4" for every layer. "auto" is the model's own type, or with `max_size`
+            the best for each layer.
+        embedding_dtype: "int8" for the embeddings and the head, or "float". "auto" is int8 with a `max_size` under
+            nine tenths of the source.
+        max_size: A cap on all the checkpoint's files, in bytes or as "5GB". Then keep has no default, and is a cap.
+        max_gpu_memory: A cap on the device's memory, in bytes or as "8GB". A result that is larger than the cap, or
+            than what is free, comes back on the CPU.
+        scratch_dir: Where to keep files while it works: by default the system's temporary folder. If it is
+            given, the same call resumes from there after an interruption.
+        trust_remote_code: Whether a stored model may run code of its own.
+
+    The sizes, and the divergence from the source, are in `result.config.quantization_config.report`. A module that
+    is not a transformers model has them in `result.quantization_config.report`.
+    """
+    if not isinstance(calibration, str | os.PathLike):
+        raise BlrinferError(
+            f"calibration takes a name or a path, and was given a {type(calibration).__name__}; save texts to a file"
+        )
+    if not isinstance(grid, str | None):
+        raise BlrinferError(f'grid takes a string such as "strips:4" or "4x4", and {grid!r} was given')
+    if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
+        raise BlrinferError(f"tokenizer takes what AutoTokenizer loads, and was given a {type(tokenizer).__name__}")
+    if not isinstance(model := uncompiled(model), nn.Module | str | os.PathLike):
+        raise BlrinferError(f"compress takes a hub id, a folder or a module, and was given a {type(model).__name__}")
+    counts = {name: _whole(own, name) for name, own in (("samples", samples), ("seq_len", seq_len)) if own is not None}
+    config = Config.from_options(
+        parse_share(keep, "keep"),
+        structure,
+        grid,
+        recipe,
+        **counts,
+        calibration=os.fspath(calibration),
+        seed=_whole(seed, "seed"),
+        factor_dtype=factor_dtype,
+        embedding_dtype=embedding_dtype,
+        max_size=parse_size(max_size, "max_size"),
+    )
+    memory = memory_budget(pick_device(device), parse_size(max_gpu_memory, "max_gpu_memory"))
+    with trusting(trust_remote_code):
+        return Job(model, config, memory, tokenizer, example_inputs).to_memory(scratch_dir, progress)
+
+
+def _whole(number: Any, name: str) -> int:
+    try:
+        return operator.index(number)
+    except TypeError:
+        raise BlrinferError(f"{name} takes a whole number, and {number!r} was given") from None
+
+
+def compress_to(
+    output: Path,
+    source: str,
+    config: Config,
+    device: str | None = None,
+    cap: int | None = None,
+    scratch_dir: Path | None = None,
+    overwrite: bool = False,
+    progress: bool = True,
+) -> dict[str, Any] | None:
+    """Compress a stored model into a folder. Return the report in the main process, and None in the others."""
+    check_destination(output, overwrite, source=source, text=local_text(config.calibration))
+    with process_group(pick_device(device)) as (processes, where):
+        job = Job(source, config, memory_budget(where, cap), processes=processes)
+        return job.to_folder(output, scratch_dir, overwrite, progress)

@@ -1,0 +1,71 @@
+"""Drift correction: a layer gets inputs that compression has already changed, and aims at the dense model's outputs.
+
+This is the asymmetric calibration of GPTAQ (Li et al., 2025, arXiv:2504.02692), solved in one ridge step.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from blrinfer.converters.calibration.statistics import add_moment
+from blrinfer.converters.context import Conversion
+from blrinfer.converters.methods.whitening import cholesky, damped
+from blrinfer.models.adapter import Stream
+from blrinfer.models.layers import shape_of
+from blrinfer.models.tracing import Stop, watching
+
+
+class Streams(NamedTuple):
+    """The hidden states at one block."""
+
+    dense_input: Stream
+    dense_output: Stream
+    input: Stream  # what the compressed blocks before this one give
+
+
+def drift_moments(
+    run: Conversion, index: int, blocks: Sequence[nn.Module], streams: Streams, names: Sequence[str], residual: bool
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Return the Hessian of the inputs that some layers really get, and each one's mean of error times input.
+
+    `blocks` are the dense block and the one being compressed. A `residual` layer writes straight into the block's
+    output, so it takes on the error of that whole output, the part that bypasses it included.
+    """
+
+    def observe(block: nn.Module, ids: range, hidden: Tensor) -> dict[str, Tensor]:
+        """Return the layers' outputs by name, and their input under an empty name."""
+        seen: dict[str, Tensor] = {}
+
+        def note(name: str, x: Tensor, y: Tensor) -> None:
+            seen[""], seen[name] = x.to(run.compute_dtype, copy=True), y.clone()  # the model may change either
+            if len(seen) > len(names) and not residual:
+                raise Stop
+
+        with watching({name: block.get_submodule(name) for name in names}, note):
+            output = run.adapter.run(index, block, ids, hidden)
+            seen |= {name: output.reshape(seen[name].shape) for name in names if residual and name in seen}
+        return seen
+
+    shapes, rows = {name: shape_of(blocks[1].get_submodule(name)) for name in names}, 0
+    sums = {name: torch.zeros(shape, device=run.device) for name, shape in shapes.items()}
+    hessian = torch.zeros(2 * [shapes[names[0]][1]], device=run.device)
+    for ids, dense_input, dense_output, hidden in run.adapter.batches(*streams):
+        ours = observe(blocks[1], ids, hidden)
+        wanted = {names[0]: dense_output} if residual else observe(blocks[0], ids, dense_input)
+        # Rows that a model routes by their values may differ between the two, and then cannot be paired.
+        if all(name in ours and name in wanted and ours[name].numel() == wanted[name].numel() for name in names):
+            add_moment(hessian, x := ours[""], x, run.compute_dtype)
+            rows += x.shape[:-1].numel()
+            for name in names:
+                add_moment(sums[name], wanted[name].reshape(ours[name].shape) - ours[name], x, run.compute_dtype)
+    rows = max(1, sum(run.processes.all_gather(rows)))
+    for total in (hessian, *sums.values()):
+        run.processes.all_reduce(total).div_(rows)
+    return hessian, sums
+
+
+def corrected(weight: Tensor, hessian: Tensor, error: Tensor, damping: float) -> Tensor:
+    """Return the weight [out, in] that best gives the wanted outputs from the real inputs."""
+    return weight + torch.cholesky_solve(error.double().T, cholesky(damped(hessian, damping))).T.float()

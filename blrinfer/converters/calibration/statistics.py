@@ -1,0 +1,122 @@
+"""Each layer's Hessian, the second moment of its inputs, and Fisher matrix, that of the gradients at its outputs.
+
+Their Kronecker product approximates the curvature of the model's loss in that layer's weights, as in K-FAC (Martens
+and Grosse, 2015, arXiv:1503.05671). GPTQ and SVD-LLM use the Hessian alone.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from blrinfer.converters.context import Conversion
+from blrinfer.distributed import ProcessGroup
+from blrinfer.models.adapter import Stream
+from blrinfer.models.layers import weight_of
+from blrinfer.models.tracing import Wiring, differentiable, watching
+
+_PRIOR = 0.25  # of an average expert's tokens
+
+
+def add_moment(total: Tensor, left: Tensor, right: Tensor, dtype: torch.dtype) -> None:
+    """Add `left.T @ right` over all rows to a float32 total, from operands rounded to `dtype`."""
+    left, right = (side.detach().reshape(-1, side.shape[-1]).to(dtype) for side in (left, right))
+    with torch.autocast(left.device.type, enabled=False):  # a moment rounded to 16 bits is not definite
+        if dtype == torch.float32 or left.is_cuda:
+            total += left.T @ right if dtype == torch.float32 else torch.mm(left.T, right, out_dtype=torch.float32)
+            return
+        # On a CPU this setting is the one way to a float32 sum. The operands are already rounded, so it loses nothing.
+        matmul: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+        earlier, matmul.fp32_precision = matmul.fp32_precision, "bf16"
+        try:
+            total += left.float().T @ right.float()
+        finally:
+            matmul.fp32_precision = earlier
+
+
+class Statistics:
+    """Sums over forward and backward passes, which `reduce` turns into means. Each layer gets a Fisher matrix.
+
+    Only the layers in `groups` get a Hessian, and those of one group share it.
+    """
+
+    def __init__(self, layers: Mapping[str, Any], groups: Sequence[Sequence[str]], dtype: torch.dtype) -> None:
+        """`layers` have weights [out, in] or are GPT-2's, and `dtype` is that of the products' operands."""
+        self._layers, self._groups, self._dtype = layers, groups, dtype
+
+        def zeros(name: str, side: int) -> Tensor:
+            return weight_of(layers[name]).new_zeros(2 * [weight_of(layers[name]).shape[side]], dtype=torch.float32)
+
+        self.fishers = {name: zeros(name, 0) for name in layers}  # [out, out]
+        self.hessians = {group[0]: zeros(group[0], 1) for group in groups}  # [in, in]
+        self.rows = dict.fromkeys(layers, 0)
+
+    def collecting(self) -> AbstractContextManager[None]:
+        """Return a context for a forward pass. Its backward pass then adds to the Fisher matrices."""
+
+        def note(name: str, x: Tensor, y: Tensor) -> Tensor:
+            self.rows[name] += y.shape[:-1].numel()
+            if name in self.hessians:
+                add_moment(self.hessians[name], x := x.to(self._dtype), x, self._dtype)
+            (y := differentiable(y)).register_hook(lambda g: add_moment(self.fishers[name], g, g, self._dtype))
+            return y.clone()
+
+        return watching(self._layers, note)
+
+    def reduce(self, processes: ProcessGroup, tokens: int, experts: Sequence[Sequence[str]] = ()) -> None:
+        """Average each Hessian over its own rows, and each Fisher matrix over the `tokens` of all processes.
+
+        So a layer that sees fewer rows counts for less. Every expert also gets some tokens of the usual size and no
+        direction: one that calibration never reaches would otherwise seem worthless, and be emptied.
+        """
+        counts = processes.all_gather(self.rows)
+        self.rows = {name: sum(own[name] for own in counts) for name in self.rows}
+        for total in (*self.hessians.values(), *self.fishers.values()):
+            processes.all_reduce(total).div_(tokens)
+        shares, roles = {name: rows / tokens for name, rows in self.rows.items()}, dict[str, list[Sequence[str]]]()
+        for group in experts:
+            roles.setdefault(re.sub(r"\d+", "", group[0]), []).append(group)
+        for groups in roles.values():
+            names = [name for group in groups for name in group]
+            for moments in ([self.hessians[group[0]] for group in groups], [self.fishers[name] for name in names]):
+                usual = torch.stack([moment.diagonal().mean() for moment in moments]).mean()
+                for moment in moments:
+                    moment.diagonal().add_(_PRIOR * usual)
+            prior = _PRIOR * sum(shares[name] for name in names) / len(names)
+            shares |= {name: shares[name] + prior for name in names}
+            self.rows |= dict.fromkeys(names, tokens)  # the prior stands in for more damping
+        for first, *others in self._groups:
+            self.hessians |= dict.fromkeys(others, self.hessians[first].div_(max(1e-12, shares[first])))
+
+
+def count_rows(run: Conversion, stream: Stream) -> int:
+    """Return the number of hidden states in a stream, over all processes."""
+    return sum(run.processes.all_gather(sum(sample.shape[:-1].numel() for sample in stream)))
+
+
+def block_statistics(
+    run: Conversion, index: int, block: nn.Module, wiring: Wiring, streams: tuple[Stream, Stream], hessians: bool
+) -> tuple[Statistics, Stream]:
+    """Return a block's statistics and the gradient at its input, from its input and the gradient at its output.
+
+    Without `hessians`, only experts get those. Without calibration there are no statistics at all.
+    """
+    if not run.config.calibrates:
+        return Statistics({}, [], run.compute_dtype), []
+    layers = {name: block.get_submodule(name) for name in wiring.names}
+    statistics = Statistics(layers, wiring.experts + wiring.groups * hessians, run.compute_dtype)
+
+    def backward(ids: range, hidden: Tensor, gradient: Tensor) -> Tensor:
+        hidden = hidden.detach().float().requires_grad_()
+        with torch.enable_grad(), statistics.collecting():
+            output = run.adapter.run(index, block, ids, hidden)
+        if output.requires_grad:
+            output.backward(gradient.float())
+        return (torch.zeros_like(hidden) if hidden.grad is None else hidden.grad).to(run.compute_dtype)
+
+    input_gradient = run.adapter.stream(backward(*batch) for batch in run.adapter.batches(*streams))
+    statistics.reduce(run.processes, count_rows(run, streams[1]), wiring.experts)
+    return statistics, input_gradient

@@ -1,0 +1,157 @@
+"""What the user asks of the converter, and the fixed choices of its method."""
+
+from dataclasses import dataclass, field, replace
+from os import PathLike
+from typing import Any
+
+from blrinfer.converters.recipe import Recipe
+from blrinfer.errors import BlrinferError, option
+from blrinfer.formats.codecs import CODECS, FLOAT, Codec
+from blrinfer.formats.grid import Grid, Tiling
+
+STRUCTURES = ("auto", "tlr", "lowrank", "monarch", "blast")
+
+
+@dataclass(frozen=True)
+class Method:
+    """Users get the defaults. The quality study changes some of them, for its baselines."""
+
+    use_fisher: bool = True  # weigh errors by the Fisher matrix as well as by the Hessian
+    global_allocation: bool = True  # otherwise every layer keeps the same share
+    correct_drift: bool = True
+    prune: bool = True  # let an MLP leave out its least important neurons
+    pruning_penalty: float = 1.3  # times its loss. Reconstruction wins back less of a lost neuron than of a lost rank
+    strips: int = 4  # at most; more than four pivoted strips would not fit the Hopper kernel
+    most_kept: float = 0.9  # of a tile, by `auto`. Factors that save less do not pay for a layer's second launch
+    sweeps: int = 4
+    reconstruction_epochs: int = 8  # at most
+    reconstruction_rate: float = 0.045  # Adam's step, in units of the fit's RMS error
+    hessian_damping: float = 0.01  # of the median diagonal, at the least
+    fisher_damping: float = 0.1
+
+
+@dataclass(frozen=True)
+class Config:
+    keep: float = 0.8
+    structure: str = "auto"
+    grid: Grid | None = None
+    calibration: str = "self"
+    samples: int | None = None
+    seq_len: int | None = None
+    seed: int = 0
+    method: Method = field(default_factory=Method)
+    recipe: Recipe = field(default_factory=Recipe)
+    factor_dtype: str = "auto"
+    embedding_dtype: str = "auto"
+    max_size: int | None = None  # of all the checkpoint's files. With it, a keep of 1 is no cap
+
+    def __post_init__(self) -> None:
+        if not 0 < self.keep <= 1:
+            hint = f"; for {self.keep:g}%, pass {self.keep / 100:g}" if 1 < self.keep <= 100 else ""
+            raise BlrinferError(f"{option('keep')} is a share above 0 and at most 1, and {self.keep:g} was given{hint}")
+        choices = {
+            "structure": STRUCTURES,
+            "factor_dtype": ("auto", *(name for name, codec in CODECS.items() if codec.quantized)),
+            "embedding_dtype": ("auto", FLOAT.name, "int8"),
+        }
+        for name, known in choices.items():
+            if getattr(self, name) not in known:
+                raise BlrinferError(f"{option(name)} takes {', '.join(known)}, and {getattr(self, name)!r} was given")
+        if self.structure == "lowrank" and self.grid not in (None, Grid()):
+            raise BlrinferError(f"the lowrank structure has one tile a layer; drop {option('grid')}, or choose tlr")
+        check_counts(self, samples=1)
+        if self.structure == "blast" and self.codecs != [FLOAT]:
+            dropped = f"{option('factor_dtype')} and {option('max_size')}"
+            raise BlrinferError(f"BLAST's factors stay in the model's type; drop {dropped}")
+        if self.max_size is not None and not self.global_allocation:
+            raise BlrinferError(f"{option('max_size')} compares layers, so it needs calibration and no recipe's ranks")
+
+    @classmethod
+    def from_options(
+        cls,
+        keep: float | None,
+        structure: str | None,
+        grid: str | None,
+        recipe: str | PathLike[str] | None,
+        **more: Any,
+    ) -> "Config":
+        """Combine what the user has given, what a recipe gives and the defaults, in that order of precedence."""
+        chosen = Recipe() if recipe is None else Recipe.read(recipe)
+        if keep is not None and chosen.ranks:
+            raise BlrinferError(f"the recipe's ranks set the size; drop {option('keep')}")
+        default = cls.keep if more.get("max_size") is None else 1.0
+        keep = next(share for share in (keep, chosen.keep, default) if share is not None)
+        cut = None if (text := chosen.grid if grid is None else grid) is None else Grid.parse(text)
+        structure = (chosen.structure or cls.structure) if structure is None else structure
+        return cls(keep, structure, cut, recipe=chosen, **more)
+
+    def tiling(self, height: int, width: int, hidden_size: int) -> Tiling:
+        """Return a layer's tiles. By default they are strips no shorter than the hidden size: finer ones fit worse."""
+        default = {"lowrank": Grid(), "monarch": Grid(4, 4), "blast": Grid(4, 4)}.get(self.structure)
+        strips = Grid(max(1, min(self.method.strips, max(height, width) // hidden_size)), strips=True)
+        return (self.grid or default or strips).over(height, width)
+
+    def damped_for(self, rows: int, hidden_size: int, fisher_too: bool) -> "Config":
+        """Return the config for statistics of that many rows. With few a channel, small eigenvalues are chance."""
+        damping = max(self.method.hessian_damping, min(1.0, 8 * hidden_size / max(1, rows)))
+        fisher_damping = max(self.method.fisher_damping, damping * fisher_too)
+        return replace(self, method=replace(self.method, hessian_damping=damping, fisher_damping=fisher_damping))
+
+    @property
+    def codecs(self) -> list[Codec]:
+        """The codecs that a layer may take."""
+        if self.factor_dtype != "auto":
+            return [CODECS[self.factor_dtype]]
+        return [FLOAT] if self.max_size is None else [codec for codec in CODECS.values() if codec.automatic]
+
+    @property
+    def calibrates(self) -> bool:
+        return self.calibration != "none"
+
+    @property
+    def truncates(self) -> bool:
+        return self.keep < 1 or self.max_size is not None
+
+    @property
+    def chooses_grid(self) -> bool:
+        return self.structure == "auto" and self.grid is None
+
+    @property
+    def global_allocation(self) -> bool:
+        """Whether layers compete for one budget. Without Fisher matrices their losses cannot be compared."""
+        return self.method.global_allocation and self.calibrates and not self.recipe.ranks
+
+    @property
+    def prunes(self) -> bool:
+        """Whether MLPs may lose neurons, which takes drift correction to make up for them."""
+        return self.chooses_grid and self.method.prune and self.global_allocation and self.method.correct_drift
+
+
+@dataclass(frozen=True)
+class RecoveryConfig:
+    """A field left at None takes a default that depends on the device."""
+
+    text: str = "self"
+    steps: int | None = None
+    samples: int | None = None  # windows that the teacher samples
+    seq_len: int | None = None
+    batch_size: int | None = None  # windows a step, for each process
+    # Adam's peak step, in units of the RMS error that explains the divergence. All layers move at once, so a deep
+    # model overshoots at a step that suits one block.
+    rate: float = 0.005
+    gradient_checkpointing: bool = False
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        check_counts(self, steps=1, batch_size=1, samples=1 if self.text == "self" else 0)
+        if not 0 < self.rate < float("inf"):
+            raise BlrinferError(f"{option('rate')} must be above 0, and {self.rate:g} was given")
+
+
+def check_counts(config: Config | RecoveryConfig, **least: int) -> None:
+    """Refuse a named field that is under its bound, and a seed that torch would not take."""
+    for name, bound in (least | {"seed": 0}).items():
+        if (value := getattr(config, name)) is not None and value < bound:
+            raise BlrinferError(f"{option(name)} must be at least {bound}, and {value} was given")
+    if config.seed >= 2**63:
+        raise BlrinferError(f"{option('seed')} must be under 2**63, and {config.seed} was given")

@@ -1,0 +1,1 @@
+"""The maths of fitting, pruning and quantizing one layer."""

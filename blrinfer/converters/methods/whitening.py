@@ -1,0 +1,140 @@
+"""Whitening: the coordinates in which the loss tr(G E H Eᵀ) of an error E is a plain sum of squares.
+
+H is the layer's Hessian and G its Fisher matrix. There the best tile of a rank is a truncated SVD, as in SVD-LLM (Wang
+et al., 2024, arXiv:2403.07378), which whitens by H alone.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise, product
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from blrinfer.errors import BlrinferError
+from blrinfer.formats.grid import Tiling
+from blrinfer.formats.tlr import Factors
+
+# Up to this size a host decomposes a matrix faster than a GPU, which spends its time on launches.
+_HOST_SIZE = 768
+_COLUMNS_AT_ONCE = 256  # at the least. A whole inverse in float64 would be the converter's peak of memory
+
+
+def damped(moment: Tensor, share: float) -> Tensor:
+    """Return the moment plus a share of its median diagonal, which makes it positive definite.
+
+    The median ignores outlier channels. Each channel also gets a trace of its own size, against the
+    rounding errors of the sum, and the floor serves moments that are mostly or wholly zero.
+    """
+    diagonal = moment.diagonal()
+    floor = torch.maximum(diagonal.median(), 1e-4 * diagonal.mean()).clamp_min(1e-20)
+    result = moment.clone()
+    result.diagonal().add_(share * floor + 1e-5 * diagonal)
+    return result
+
+
+def cholesky(moment: Tensor) -> Tensor:
+    """Return the lower factor, in float64."""
+    diagonal, moment = moment.diagonal(), moment.to(torch.float64, copy=True)
+    for extra in (0.0, 1e-4, 1e-2):
+        moment.diagonal().copy_(diagonal).mul_(1 + extra)
+        root, failed = torch.linalg.cholesky_ex(moment)
+        if not failed:
+            return root
+        del root
+    raise BlrinferError("the calibration statistics are not positive definite")
+
+
+class Root(NamedTuple):
+    """A moment's Cholesky factor, `moment = lower @ lower.T`, and its inverse."""
+
+    lower: Tensor
+    inverse: Tensor
+
+    @classmethod
+    def of(cls, moment: Tensor) -> "Root":
+        lower = cholesky(moment)
+        inverse = torch.eye(len(lower), device=lower.device)
+        for columns in inverse.split(max(_COLUMNS_AT_ONCE, len(lower) // 8), 1):
+            columns.copy_(torch.linalg.solve_triangular(lower, columns.double(), upper=False))
+        return cls(lower.float(), inverse)
+
+    def to(self, device: torch.device) -> "Root":
+        return Root(self.lower.to(device), self.inverse.to(device))
+
+
+class Whitener(NamedTuple):
+    """One tile's place in its matrix, and the Cholesky factors of its diagonal blocks of G and H."""
+
+    rows: slice
+    columns: slice
+    left: Root
+    right: Root
+
+    @property
+    def span(self) -> tuple[slice, slice]:
+        return self.rows, self.columns
+
+    def to(self, device: torch.device) -> "Whitener":
+        return self._replace(left=self.left.to(device), right=self.right.to(device))
+
+    def whiten(self, tile: Tensor) -> Tensor:
+        return self.left.lower.T @ tile @ self.right.lower
+
+    def unwhiten(self, tile: Tensor) -> Tensor:
+        return self.left.inverse.T @ tile @ self.right.inverse
+
+    def unwhiten_factors(self, outer: Tensor, inner: Tensor) -> Factors:
+        return Factors(outer @ self.left.inverse, inner @ self.right.inverse)
+
+
+def tile_whiteners(fisher: Tensor, hessian: Tensor, tiling: Tiling) -> list[Whitener]:
+    """Return each tile's whitener, row by row."""
+
+    def roots(moment: Tensor, sizes: Sequence[int]) -> list[tuple[slice, Root]]:
+        spans = (slice(*bounds) for bounds in pairwise(accumulate(sizes, initial=0)))
+        return [(span, Root.of(moment[span, span])) for span in spans]
+
+    pairs = product(roots(fisher, tiling.heights), roots(hessian, tiling.widths))
+    return [Whitener(rows, columns, left, right) for (rows, left), (columns, right) in pairs]
+
+
+def _gram(matrix: Tensor) -> Tensor:
+    """Return the Gram matrix of the shorter side. Its eigenvectors cost a tenth of an SVD, but need float64."""
+    wide = (matrix if matrix.shape[0] <= matrix.shape[1] else matrix.T).double()
+    gram = wide @ wide.T
+    return gram.cpu() if len(gram) <= _HOST_SIZE else gram
+
+
+def spectrum(matrix: Tensor) -> Tensor:
+    """Return the squared singular values, largest first, on the host."""
+    return torch.linalg.eigvalsh(_gram(matrix)).flip(0).clamp_min(0).cpu()
+
+
+class Truncation(NamedTuple):
+    """`left.T @ diag(values) @ right`, where the rows of left and of right are orthonormal."""
+
+    left: Tensor
+    values: Tensor
+    right: Tensor
+
+    def first(self, rank: int) -> "Truncation":
+        return Truncation(self.left[:rank], self.values[:rank], self.right[:rank])
+
+    def to(self, device: torch.device) -> "Truncation":
+        return Truncation(*(part.to(device) for part in self))
+
+    def dense(self) -> Tensor:
+        return (self.left.T * self.values) @ self.right
+
+
+def truncate(matrix: Tensor, rank: int) -> tuple[Truncation, Tensor]:
+    """Return the best approximation of the given rank, and the matrix's whole spectrum."""
+    squares, vectors = torch.linalg.eigh(_gram(matrix))
+    short = vectors.flip(1)[:, :rank].T.to(matrix.device)
+    wide = matrix.shape[0] <= matrix.shape[1]
+    long = short @ (matrix if wide else matrix.T).double()
+    values = long.norm(dim=1)
+    short, long = short.float(), (long / values[:, None].clamp_min(1e-300)).float()
+    left, right = (short, long) if wide else (long, short)
+    return Truncation(left, values.float(), right), squares.flip(0).clamp_min(0).cpu()

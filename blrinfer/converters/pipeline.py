@@ -1,0 +1,96 @@
+"""The one pipeline for every model: calibrate, survey, allocate, compress block by block, and measure what was lost."""
+
+import math
+import warnings
+
+import torch
+
+from blrinfer.converters.allocation.budget import Budget
+from blrinfer.converters.block import BlockCompressor
+from blrinfer.converters.calibration.data import Split
+from blrinfer.converters.calibration.drift import Streams
+from blrinfer.converters.calibration.survey import BlockSurvey, survey
+from blrinfer.converters.context import Conversion, Run, repeatably
+from blrinfer.converters.resources import Plan, bytes_for_layers, embedding_savings
+from blrinfer.converters.result import Result
+from blrinfer.converters.tasks import Task
+from blrinfer.converters.validation import check_finite
+from blrinfer.errors import BlrinferError
+from blrinfer.models.checkpoint.schema import BlrinferConfig
+from blrinfer.models.layers import target_layers, weight_of
+from blrinfer.models.memory import enforcing, release_pinned_memory
+from blrinfer.models.streaming import StreamedModel
+
+
+def _allocate(run: Conversion, surveys: list[BlockSurvey], most_bytes: float) -> Budget:
+    """Return the budget for the surveyed layers, which get what the layers that stay dense leave."""
+    config, layers = run.config, target_layers(run.adapter.source.meta_model)
+    surveyed = {run.adapter.record_name(index, name) for index, own in enumerate(surveys) for name in own.wiring.names}
+    others = [weight_of(layer) for name, layer in layers.items() if name not in surveyed]
+    values = config.keep * sum(weight_of(layer).numel() for layer in layers.values()) - sum(map(torch.numel, others))
+    values = math.inf if config.keep == 1 and config.max_size else values
+    units = {(index, name): unit for index, own in enumerate(surveys) for name, unit in own.units.items()}
+    sizes = {(index, name): size for index, own in enumerate(surveys) for name, size in own.sizes.items()}
+    return Budget(
+        units, (values, most_bytes - sum(weight.nbytes for weight in others)), config.global_allocation, sizes
+    )
+
+
+def _compress_blocks(run: Conversion, surveys: list[BlockSurvey], budget: Budget, result: Result) -> None:
+    """Compress the blocks in turn. A run that resumes computes its streams again, from those that are finished."""
+    adapter = run.adapter
+    dense = hidden = adapter.embed()
+    with adapter.without_embeddings():
+        for index, own in enumerate(run.track(surveys, "Fit")):
+            streams = Streams(dense, dense := adapter.run_all(index, adapter.block(index), dense), hidden)
+            if not run.scratch.done(f"fit-{index}"):
+                compressor = BlockCompressor(run, budget, index, own, streams)
+                result.save_block(run, index, compressor.compress(), compressor.mlps, budget.spare)
+                del compressor
+            del streams
+            run.scratch.drop_stream(f"gradient-{index}")
+            budget.finish_block(index, result.load_block(index))
+            if index + 1 < len(adapter):  # the next block sees what the stored weights give, quantization included
+                hidden = adapter.run_all(index, adapter.block(index, result.model), hidden)
+
+
+def _convert(run: Run, task: Task, source: StreamedModel, plan: Plan) -> tuple[StreamedModel, BlrinferConfig]:
+    config, result = task.config, Result(source, run.scratch)
+    most_bytes = bytes_for_layers(source.meta_model, task.preprocessor, config)
+    if embedding_savings(source.meta_model, config):
+        result.quantize_embeddings()
+    if resumes := run.scratch.done("checked"):
+        run.say(f"Going on from what is finished in {run.scratch.folder}")
+    else:
+        check_finite((name, source.value(name, tensor, None)) for name, tensor in source.meta_model.named_parameters())
+    split: Split = task.samples(run, source, plan)
+    if config.calibrates and len(split.calibration) < run.processes.size:
+        raise BlrinferError(
+            f"{run.processes.size} processes need a sample each, and there are {len(split.calibration)}"
+        )
+    if not resumes:
+        run.scratch.save("checked")
+    if config.truncates or config.factor_dtype != "auto":
+        # Without calibration, one sample still serves to trace the blocks.
+        samples = (
+            split.calibration
+            if config.calibrates
+            else (split.held_out if len(split.held_out) else split.calibration)[:1]
+        )
+        conversion = Conversion(**vars(run), config=config, adapter=task.adapter(run, source, samples, plan))
+        surveys = survey(conversion, lambda outputs, number: task.loss_gradient(outputs, split.calibration, number))
+        _compress_blocks(conversion, surveys, _allocate(conversion, surveys, most_bytes), result)
+        del conversion
+        release_pinned_memory(run.device)
+    return result.model, result.records(config, task.figures(run, result.model, source, split))
+
+
+@torch.no_grad()
+def convert(run: Run, task: Task, source: StreamedModel, plan: Plan) -> tuple[StreamedModel, BlrinferConfig]:
+    """Return the compressed model, which reads from the scratch folder, and its records. Finished steps are skipped."""
+    if not task.config.calibrates:
+        warnings.warn(f"without calibration the tiles are plain SVDs, {task.UNCALIBRATED}", stacklevel=2)
+    with enforcing(run.memory):
+        with torch.enable_grad():  # torch warns if cuBLAS is the first thing that its backward thread calls
+            torch.ones(1, device=run.device, requires_grad=True).square().backward()
+        return repeatably(run.device, lambda: _convert(run, task, source, plan))

@@ -1,1 +1,0 @@
-"""Recovering lost quality by distillation from the dense model, with every layout kept as it is."""

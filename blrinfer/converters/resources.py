@@ -1,0 +1,175 @@
+"""What a conversion needs of memory and disk, and how it is arranged to fit. The meta model is enough for that."""
+
+import math
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from blrinfer.converters.calibration.sampling import HOST_CACHE_BYTES, sequence_bytes
+from blrinfer.converters.config import Config
+from blrinfer.data.text import window_length
+from blrinfer.errors import BlrinferError, option
+from blrinfer.eval.perplexity import least_bytes
+from blrinfer.eval.scores import ROWS_AT_ONCE
+from blrinfer.models.adapter import family_of
+from blrinfer.models.devices import bfloat16_pays
+from blrinfer.models.experts import experts_in
+from blrinfer.models.footprint import Footprint, footprint
+from blrinfer.models.layers import shape_of, target_layers, tensor_bytes, weight_of
+from blrinfer.models.memory import HOST, LIBRARY_BYTES, MemoryBudget
+from blrinfer.sizes import size as show_size
+
+# A modest machine's rates. They only choose between plans, so one seed gives one text on a fast machine too.
+_RESIDENT_BYTES_A_SECOND = 3e11
+_STREAMED_BYTES_A_SECOND = 5e9
+_SECONDS_A_BLOCK = 5e-4
+_MOST_SAMPLING_SECONDS = 300
+_SHORTEST_TEXT = 16
+_HARMLESS_TEXT = 512  # tokens. Rather than cut a text shorter, sampling takes more memory than the other steps
+_MARGIN = 1.1  # over the bytes of live tensors, for gaps between them and the solvers' workspaces
+# Bounds on what config.json, the model card, the files' headers and the padding of groups take.
+_BYTES_A_CHECKPOINT, _BYTES_A_LAYER, _BYTES_A_TILE = 2**14, 2000, 60
+
+
+class Sampling(NamedTuple):
+    resident: int  # blocks that stay on the device. Every step reads the others again
+    length: int  # of one text
+    batch: int
+
+
+class Plan(NamedTuple):
+    """The fields after the first three are for a model that calibrates on text. Other models' memory is not planned."""
+
+    samples: int  # windows or images to calibrate on
+    output_bytes: int
+    scratch_bytes: int
+    held_out: int = 0
+    length: int = 0  # of a window
+    least_bytes: int = 0  # of device memory
+    home: torch.device = HOST  # of the streams
+    sampling: Sampling = Sampling(0, 0, 0)
+    sampling_seconds: float = 0.0
+
+
+def batch_tokens(device: torch.device, hidden_size: int) -> int:
+    """Return the tokens in a batch. A GPU needs millions of values in an operation to outlast the next launch."""
+    return 2048 if device.type == "cpu" else min(2**13, max(2**12, 2**23 // hidden_size))
+
+
+def embedding_savings(model: Any, config: Config) -> int:
+    """Return the bytes that 8-bit embeddings save, or 0 if they stay as they are."""
+    tight = (config.max_size or math.inf) < 0.9 * tensor_bytes(model)
+    if family_of(model) != "language" or not {"int8": True, "auto": tight}.get(config.embedding_dtype):
+        return 0
+    weights = {layer.weight for layer in (model.get_input_embeddings(), model.get_output_embeddings())}
+    return sum(own.nbytes - own.numel() for own in weights) - 2 * max(map(len, weights)) * model.dtype.itemsize
+
+
+def bytes_for_layers(model: Any, preprocessor: Any, config: Config) -> float:
+    """Return what `max_size` leaves for the weights of the linear layers that keep counts."""
+    if config.max_size is None:
+        return math.inf
+    weights = [weight_of(layer) for layer in target_layers(model).values()]
+    tilings = (config.tiling(len(own), own.shape[1], 1) for own in weights)  # a hidden size of 1 gives the most tiles
+    other = tensor_bytes(model) - sum(weight.nbytes for weight in weights) - embedding_savings(model, config)
+    other += _BYTES_A_CHECKPOINT + sum(_BYTES_A_LAYER + _BYTES_A_TILE * len(t.heights) * len(t.widths) for t in tilings)
+    if preprocessor is not None:
+        with tempfile.TemporaryDirectory() as folder:
+            preprocessor.save_pretrained(folder)
+            other += sum(file.stat().st_size for file in Path(folder).rglob("*"))
+    if config.max_size <= other:
+        raise BlrinferError(
+            f"{option('max_size')} is {show_size(config.max_size)}, and what is not compressed takes "
+            f"{show_size(other)} alone: embeddings, norms, the tokenizer and the records"
+        )
+    return config.max_size - other
+
+
+def _block_bytes(size: Footprint, tokens: int, itemsize: int) -> int:
+    """Return the peak of a block's survey, fit or reconstruction. `itemsize` is that of the activations."""
+    weights, linear = 4 * size.block, 4 * sum(map(math.prod, size.layers))
+    moments, largest = 4 * sum(height**2 for height, _ in size.layers), 4 * size.widest**2
+    moments += max(0, 4 * sum(width**2 for _, width in size.layers) - 2 * largest)  # with experts, Hessians count too
+    activations = tokens * (8 * size.widest * itemsize + 60 * size.hidden)
+    return int(_MARGIN * (weights + max(3 * linear + moments + 6 * largest, 7.5 * linear + activations)))
+
+
+def _sampling(
+    config: Any, size: Footprint, windows: int, length: int, memory: float, most_resident: int
+) -> tuple[float, Sampling]:
+    """Return the seconds and the plan for the longest texts that take minutes. A step costs the same at any batch."""
+    block, piece = size.block_bytes, length
+
+    def timed(resident: int) -> tuple[float, Sampling]:
+        texts, cache = windows * -(-length // piece), memory - min(size.blocks, resident + 1) * block
+        batch = min(texts, int(0.8 * cache // sequence_bytes(config, size.itemsize, piece)))
+        step = block * (resident / _RESIDENT_BYTES_A_SECOND + (size.blocks - resident) / _STREAMED_BYTES_A_SECOND)
+        steps = piece * -(-texts // batch) if batch > 0 else math.inf
+        return steps * (step + size.blocks * _SECONDS_A_BLOCK), Sampling(resident, piece, max(1, batch))
+
+    while True:
+        seconds, best = min(map(timed, range(most_resident + 1)))
+        if seconds <= _MOST_SAMPLING_SECONDS or piece < 2 * _SHORTEST_TEXT:
+            return seconds, best
+        piece = -(-piece // 2)
+
+
+def linear_values(model: Any, config: Config) -> tuple[float, int]:
+    """Return the values in the linear layers that keep counts, after and before."""
+    shapes, recipe = {name: shape_of(layer) for name, layer in target_layers(model).items()}, config.recipe
+    dense = sum(map(math.prod, shapes.values()))
+    if not recipe.ranks:
+        return config.keep * dense, dense
+    ranks = {name: recipe.rank_of(name) if recipe.selects(name) else None for name in shapes}
+    return sum(min(math.prod(shape), (ranks[name] or math.inf) * sum(shape)) for name, shape in shapes.items()), dense
+
+
+def plan_conversion(model: Any, config: Config, memory: MemoryBudget, processes: int = 1, on_text: bool = True) -> Plan:
+    """Plan the conversion of a meta model, and refuse one that the device's memory cannot hold."""
+    (stored, linear), weights = linear_values(model, config), map(weight_of, target_layers(model).values())
+    dense_bytes = sum(weight.nbytes for weight in weights)
+    fitted = min(
+        stored * config.codecs[0].bytes_per_value(dense_bytes // linear), bytes_for_layers(model, None, config)
+    )
+    output = tensor_bytes(model) - embedding_savings(model, config) - int(dense_bytes - fitted)
+    if not on_text:
+        return Plan(config.samples or (32 if memory.device.type == "cpu" else 256), output, int(fitted))
+
+    device, size = memory.device, footprint(model, memory.device)
+    on_cpu, itemsize = device.type == "cpu", 2 if bfloat16_pays(device, size.hidden) else 4
+    length = window_length(model.config, config.seq_len, 512 if on_cpu else 1024)
+    count = config.samples or (32 if on_cpu else 128)
+    if count < processes:
+        raise BlrinferError(f"{processes} processes need a window each, and {option('samples')} is {count}")
+    count, held_out = count * config.calibrates, max(1, min(8, count // 8))
+
+    batch = max(length, min(batch_tokens(device, size.hidden), count * length))
+    # BLAST holds the roots of whole moments as well as those of its tiles.
+    block = _block_bytes(size, batch, itemsize) * (9 if config.structure == "blast" else 8) // 8
+    ends = size.end_bytes + 8 * ROWS_AT_ONCE * size.vocabulary
+    head = ends + size.vocabulary * (2 * size.hidden + 3 * length * itemsize) + 8 * size.block
+    least = max(LIBRARY_BYTES + max(block, head), least_bytes([size, size], length))
+    advice = f"; it needs no GPU with {option('device', 'cpu')}" * (not on_cpu)
+    memory.require(least, "compressing this model", advice)
+    streams = 5 * 4 * -(-count // processes) * length * size.hidden
+    home = device if least + streams <= 0.9 * memory.bytes else HOST
+
+    sampling_in = partial(_sampling, model.config, size, -(-(count + held_out) // processes), length)
+    taken = LIBRARY_BYTES + ends
+    if on_cpu:  # which maps the weights from their files, and holds no more of them than would raise its peak
+        most = min(size.blocks, least // size.block_bytes)
+        seconds, sampling = sampling_in(
+            min(memory.bytes - taken, HOST_CACHE_BYTES + (most + 1) * size.block_bytes), most
+        )
+    else:
+        seconds, sampling = sampling_in(least + streams * (home == device) - taken, size.blocks)
+        if seconds > _MOST_SAMPLING_SECONDS or sampling.length < min(length, _HARMLESS_TEXT):
+            seconds, sampling = sampling_in(memory.bytes - taken, size.blocks)
+
+    # A block's gradients make way for its fitted layers. transformers stacks a source's experts on disk.
+    gradients = (size.blocks + 2) * count * length * size.hidden * itemsize
+    scratch = int(max(gradients, fitted) + 2 * size.block_bytes + sum(map(tensor_bytes, experts_in(model).values())))
+    return Plan(count, output, scratch, held_out, length, least, home, sampling, seconds)

@@ -1,0 +1,89 @@
+"""The compressed model as it grows, a block at a time. Its new tensors stay in the scratch folder."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from blrinfer.converters.config import Config
+from blrinfer.converters.context import Conversion
+from blrinfer.converters.methods.pruning import NeuronOrder
+from blrinfer.converters.resume import Scratch
+from blrinfer.data.text import source_name
+from blrinfer.formats.codecs import FLOAT
+from blrinfer.models.checkpoint.schema import FORMAT_VERSION, BlrinferConfig, apply_records, layer_records
+from blrinfer.models.checkpoint.summary import summarize, uncompressed
+from blrinfer.models.embeddings import in_8_bits, swap_embeddings
+from blrinfer.models.experts import experts_in
+from blrinfer.models.layers import tensor_bytes
+from blrinfer.models.linear import CompressedLinear
+from blrinfer.models.streaming import StreamedModel
+
+
+class Result:
+    def __init__(self, source: StreamedModel, scratch: Scratch) -> None:
+        self._source, self._scratch, self._embeddings = source, scratch, FLOAT.name
+        self._steps: dict[str, str] = {}  # the step that holds each new tensor
+        self._reordered: dict[str, Any] = {}
+        self.model = source.variant(self._read)
+
+    def _read(self, name: str) -> Tensor:
+        return (
+            self._scratch.load(self._steps[name])["tensors"][name] if name in self._steps else self._source.read(name)
+        )
+
+    def quantize_embeddings(self) -> None:
+        model, rounded, self._embeddings = self.model.meta_model, {}, "int8"
+        old = [layer.weight for layer in (model.get_input_embeddings(), model.get_output_embeddings())]
+        swap_embeddings(model)
+        for weight, layer in zip(old, (model.get_input_embeddings(), model.get_output_embeddings()), strict=True):
+            if id(weight) not in rounded:
+                levels, scales = in_8_bits(weight)
+                rounded[id(weight)] = nn.Parameter(levels, False), scales
+            layer.weight, layer.scales = rounded[id(weight)][0], nn.Parameter(rounded[id(weight)][1].clone())
+
+    def save_block(
+        self, run: Conversion, index: int, layers: Mapping[str, nn.Module], mlps: list[NeuronOrder], spare: Any
+    ) -> None:
+        """Record a block's new layers as a finished step, with what the budget has to `spare` after them."""
+        names, tensors = {name: run.adapter.record_name(index, name) for name in layers}, dict[str, Tensor]()
+        for name, layer in layers.items():
+            tensors |= layer.state_dict(prefix=f"{run.adapter.path(index)}{name}.")
+        compressed = {name: layer for name, layer in layers.items() if isinstance(layer, CompressedLinear)}
+        records = {names[name]: layer.compressed_weight.to_record() for name, layer in compressed.items()}
+        reordered = {
+            names[mlp.consumer]: {"producers": [names[name] for name in mlp.producers], "neurons": len(mlp.order)}
+            for mlp in mlps
+        }
+        self._scratch.save(f"fit-{index}", {"tensors": tensors, "records": (records, reordered), "spare": spare})
+
+    def load_block(self, index: int) -> Any:
+        """Put a block that has been saved into the model, and return what the budget had to spare."""
+        saved = self._scratch.load(step := f"fit-{index}")
+        apply_records(self.model.meta_model, *saved["records"])
+        self._steps |= dict.fromkeys(saved["tensors"], step)
+        self._reordered |= saved["records"][1]
+        return saved["spare"]
+
+    def records(self, config: Config, figures: Mapping[str, Any]) -> BlrinferConfig:
+        """Return the checkpoint's records, with a report that ends with these figures."""
+        model, source = self.model.meta_model, self._source.meta_model
+        report = {
+            "source": getattr(source, "name_or_path", ""),
+            "keep": summarize(model)["keep"],
+            "structure": config.structure,
+            "grid": config.grid and str(config.grid),
+            "factor_dtype": config.factor_dtype,
+            "max_size": config.max_size,
+            "seed": config.seed,
+            "calibration": source_name(config.calibration),
+            "dense_bytes": tensor_bytes(source),
+            "bytes": tensor_bytes(model),
+            "uncompressed": uncompressed(model),
+            **figures,
+        }
+        forms = {"embeddings": self._embeddings, "experts": "split" if experts_in(model) else "stacked"}
+        layers = layer_records(model)
+        return BlrinferConfig(
+            format_version=FORMAT_VERSION, layers=layers, reordered=self._reordered, report=report, **forms
+        )

@@ -1,0 +1,1 @@
+"""Gradient descent on fitted tiles: block-wise reconstruction, and end-to-end distillation."""
