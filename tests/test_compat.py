@@ -252,7 +252,7 @@ def private_uses(tree, own):
         names = set()
         if isinstance(node, ast.Attribute):
             root = ast.unparse(node).partition(".")[0]
-            names = {node.attr} - (set() if root in {*LIBRARIES, "super()"} else own)
+            names = {node.attr} - (set() if root in LIBRARIES else own)
         elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "setattr", "hasattr", "delattr"):
             names = {node.args[1].value} - own if isinstance(node.args[1], ast.Constant) else set()
         elif isinstance(node, ast.Import | ast.ImportFrom):
@@ -269,13 +269,18 @@ def private_uses(tree, own):
         "torch._C.f()",
         "model._hf_hook = None",
         "getattr(model, '_orig_mod', model)",
-        "super()._own(f)",
+        "super()._apply(f)",
+        "torch._own(f)",
         "import torch._dynamo",
         "from transformers.core_model_loading import f",
     ],
 )
 def test_the_scan_finds_each_kind_of_private_use(line):
     assert list(private_uses(ast.parse(line), {"_own"}))
+
+
+def test_the_scan_allows_a_call_on_super_of_the_packages_own_name():
+    assert not list(private_uses(ast.parse("super()._own(f)"), {"_own"}))
 
 
 def test_no_other_module_makes_a_private_call():

@@ -15,14 +15,17 @@ from transformers.cache_utils import StaticCache, StaticLayer
 from blrinfer.compat import can_compile_fullgraph
 
 
+def _on_one_gpu(model: Any) -> bool:
+    return model.device.type == "cuda" and len(set(getattr(model, "hf_device_map", {}).values())) <= 1
+
+
 def static_cache(model: Any, length: int) -> StaticCache | None:
     """Return a KV cache with which the model's decode step can be captured, or None if it cannot be."""
     config = model.config.get_text_config()
     # These rotary embeddings, and sliding windows, choose a branch on the host from the position.
     branches = any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope"))
     has_experts = any("experts" in name for name, _ in model.named_modules())
-    on_one_gpu = model.device.type == "cuda" and len(set(getattr(model, "hf_device_map", {}).values())) <= 1
-    if not on_one_gpu or branches or has_experts or not can_compile_fullgraph(model):
+    if not _on_one_gpu(model) or branches or has_experts or not can_compile_fullgraph(model):
         return None
     cache = StaticCache(config=model.config, max_cache_len=length)
     for number, layer in enumerate(cache.layers):
