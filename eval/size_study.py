@@ -63,7 +63,7 @@ OURS = {
 
 @torch.no_grad()
 def work(run: tuple[str, float], args: argparse.Namespace, folder: Path) -> dict[str, Any]:
-    """`bits` count all that the weights' files hold for the blocks' linear layers, for each dense weight."""
+    """Return one run's row. Its `bits` are all that is stored for the blocks' linear layers, per dense weight."""
     model, (method, setting) = load(MODEL), run
     layers = target_layers(model).values()
     weights = sum(layer.weight.numel() for layer in layers)

@@ -85,7 +85,7 @@ def compressed(args: argparse.Namespace, run: Run) -> Path:
 
 
 def work(args: argparse.Namespace, run: Run) -> dict[str, Any]:
-    """Every figure is of a checkpoint that has been saved and loaded again."""
+    """Return one run's row, measured on a checkpoint that has been saved and loaded again."""
     torch.cuda.empty_cache()
     if not run.method.endswith(RECOVERED):
         return scored(run, run.model if run.method == "dense" else compressed(args, run), args.test)
@@ -95,7 +95,7 @@ def work(args: argparse.Namespace, run: Run) -> dict[str, Any]:
 
 
 def rows_of(args: argparse.Namespace, runs: list[Run]) -> Iterator[dict[str, Any]]:
-    """Recoveries start from the other runs' checkpoints. They go singly, as each samples in half the free memory."""
+    """Yield the rows. Recoveries go last, from the others' checkpoints, and singly: each takes half the free memory."""
     for late, workers in ((False, args.workers), (True, 1)):
         with multiprocessing.get_context("spawn").Pool(workers) as pool:
             yield from pool.imap_unordered(partial(work, args), [r for r in runs if (RECOVERED in r.method) == late])

@@ -39,7 +39,7 @@ def require_close(actual: Tensor, expected: Tensor, tolerance: float, what: str)
 
 
 def check_layers(model: Any, tokens: int) -> None:
-    """Hold every compressed layer to float32, on the inputs that it really gets."""
+    """Check every compressed layer against a float32 reference, on the inputs that it really gets."""
 
     def check(name: str, layer: Any, inputs: tuple[Tensor], output: Tensor) -> None:
         require_close(output[0, ::97], inputs[0][0, ::97].float() @ layer.compressed_weight.to_dense().T, 5e-3, name)
@@ -52,7 +52,7 @@ def check_layers(model: Any, tokens: int) -> None:
 
 
 def calls_of(model: Any, args: argparse.Namespace) -> dict[str, tuple[Callable[[], object], int]]:
-    """What is timed, with the forward passes in each call. All are warm, compiled and captured on return."""
+    """Return the calls to time, warm, compiled and captured, each with its number of forward passes."""
     prompt, most = random_tokens(model, DECODE_PROMPT), 2 * ROUNDS + 1
     options = {"max_new_tokens": GENERATED, "min_new_tokens": GENERATED, "do_sample": False, "pad_token_id": 0}
     calls = {
@@ -84,7 +84,7 @@ def serve(variant: str, args: argparse.Namespace, pipe: Connection) -> None:
 
 
 def measure(pipes: list[Connection], name: str) -> list[float]:
-    """Each model's median milliseconds a forward pass."""
+    """Return each model's median milliseconds for one forward pass."""
 
     def ask(pipe: Connection) -> float:
         pipe.send(name)

@@ -44,7 +44,7 @@ HEADERS = 2**22  # bytes, with the norms, the config and the tokenizer
 
 
 def records_of(model: Any, variant: str, most_bytes: float) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Of the layers, and of the MLPs. A layer that the map leaves dense is one dense tile."""
+    """Return the records of the layers and of the MLPs. A layer that the map leaves dense is one dense tile."""
     layouts = {}
     for name, found in (layer_shapes(model) | layouts_of(model, variant)).items():
         dense = not isinstance(found, TLRLayout)
@@ -85,7 +85,7 @@ def write_checkpoint(args: argparse.Namespace, folder: Path) -> None:
 
 
 def step(name: str, device: torch.device, call: Callable[[], Any]) -> Any:
-    """Print its time, with any compiling, and the allocator's peak."""
+    """Run the call, and print its time, compilation included, and the allocator's peak."""
     start, on_gpu = time.monotonic(), device.type == "cuda"
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()

@@ -24,7 +24,7 @@ from workbench.results import write_results
 
 
 def scaled_tile(source: Tile, height: int, width: int, side: str, alignment: int, factor: float) -> tuple[int, int]:
-    """The rank and the pivots."""
+    """Return the rank and the number of pivots of the tile at its new size."""
     if source.kind == "dense":
         return (width if side == "inner" else height,) * 2
     share = (math.prod(source.outer_shape) + math.prod(source.inner_shape)) / (source.height * source.width)
@@ -46,7 +46,7 @@ def scaled(source: TLRLayout, shape: tuple[int, ...], factor: float) -> TLRLayou
 
 
 def scale(found: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> tuple[list[dict[str, Any]], float]:
-    """A row for each layer that changes, and the keep of the whole."""
+    """Return a row for each layer that changes, and the keep of the whole."""
     layers = {layer["name"].split(".", 1)[1]: layer for layer in found["layers"]}
     depth, new_depth = (1 + max(int(name.split(".")[0]) for name in names) for names in (layers, shapes))
     sources, narrowed = {}, {}

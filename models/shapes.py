@@ -26,12 +26,12 @@ def build_meta_model(shape: Path) -> Any:
 
 
 def layer_shapes(model: Any) -> dict[str, tuple[int, ...]]:
-    """Named from the list of blocks, as in 0.mlp.up_proj."""
+    """Return each linear layer's shape, by its name within the list of blocks, as in 0.mlp.up_proj."""
     return {name: tuple(weight_of(layer).shape) for name, layer in dense_layers(find_blocks(model)[1]).items()}
 
 
 def layouts_of(model: Any, variant: str) -> dict[str, TLRLayout | list[int]]:
-    """For each layer that changes, its layout. A dense layer of a narrowed MLP has only its shape."""
+    """Return the layout of each layer that changes. A dense layer of a pruned MLP has only its shape."""
     if variant == "dense":
         return {}
     if (path := HERE / "maps" / f"{variant}.json").exists():
@@ -42,7 +42,7 @@ def layouts_of(model: Any, variant: str) -> dict[str, TLRLayout | list[int]]:
 
 
 def build(shape: Path, variant: str, device: torch.device) -> Any:
-    """`variant` is dense, a grid for every layer at keep 0.5, or the name of a file in maps/."""
+    """Return a random model. `variant` is dense, a grid for every layer at keep 0.5, or a file's name in maps/."""
     model = build_meta_model(shape)
     blocks, layouts = find_blocks(model)[1], layouts_of(model, variant)
     for name, layout in layouts.items():

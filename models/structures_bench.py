@@ -38,7 +38,7 @@ _LLAMA_1B = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers"
 
 
 def dense_model(name: str) -> tuple[nn.Module, dict[str, Any]]:
-    """The model and its inputs. The configs' defaults are the shapes of GPT2-S, ViT-B, Llama-7B and DiT-XL/2."""
+    """Return the model and its inputs. The default configs are those of GPT2-S, ViT-B, Llama-7B and DiT-XL/2."""
     if name == "dit-xl-2":
         from diffusers import DiTTransformer2DModel
 

@@ -44,7 +44,7 @@ def compress(
     dry_run: Annotated[bool, Option("--dry-run", help="Only estimate size, memory, disk and time.")] = False,
     _: Trust = False,
 ) -> None:
-    """Compress a model and save it as a checkpoint. After an interruption, run it again to go on."""
+    """Compress a model and save it as a checkpoint. After an interruption, run it again to resume."""
     share, cap = parse_share(keep, "--keep"), parse_size(max_gpu_memory, "--max-gpu-memory")
     from blrinfer.converters.api import compress_to
     from blrinfer.converters.config import Config
@@ -155,7 +155,7 @@ def recover(
     max_gpu_memory: Cap = None,
     _: Trust = False,
 ) -> None:
-    """Win back quality by distillation from the dense model. After an interruption, run it again to go on."""
+    """Win back quality by distillation from the dense model. After an interruption, run it again to resume."""
     cap = parse_size(max_gpu_memory, "--max-gpu-memory")
     from blrinfer.converters.config import RecoveryConfig
     from blrinfer.converters.recover import recover
