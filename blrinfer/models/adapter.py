@@ -255,21 +255,23 @@ class WholeModelAdapter(ModelAdapter):
 
 @torch.no_grad()
 def obstacle_to_blockwise(source: StreamedModel, device: torch.device, samples: Samples) -> str | None:
-    """Return why the model cannot run a block at a time, or None if that gives its outputs on the last of two samples.
+    """Return why the model cannot run a block at a time, or None if that gives its outputs on two samples.
 
-    Each block gets fresh arguments, so one that reads what an earlier block left in them, such as keys, fails.
+    Both samples run under the second's arguments, which shows any that depend on the tokens or keep a state. Each
+    block gets fresh arguments, so one that reads what an earlier block left in them, such as keys, fails.
     """
     inside = {layer for block in source.blocks for layer in block.modules() if layer is not block}
     if not inside >= set(target_layers(source.meta_model).values()):
         return "its linear layers are not all in one list of blocks"
     try:
         adapter = ModelAdapter(source, device, samples, for_fitting=not isinstance(samples, Tensor))
-        expected, stream = adapter.call(adapter.model, [1]), adapter.embed()
+        checked = 0 if adapter.is_text else 1
+        expected, stream = adapter.call(adapter.model, [checked]), adapter.embed()
         for index in range(len(adapter)):
             shape, stream = adapter.embed()[1].shape, adapter.run_all(index, adapter.block(index), stream)
             if stream[1].shape != shape:
                 return "its blocks change the shape of the hidden state"
-        pairs = list(zip(adapter.outputs([1], stream[1]), expected, strict=True))
+        pairs = list(zip(adapter.outputs([checked], stream[checked]), expected, strict=True))
         if any((apart.float() - whole).norm() > 1e-2 * whole.float().norm() for apart, whole in pairs):
             return "its blocks take more than the hidden state"
     except Exception as error:  # the model's own code may raise any
