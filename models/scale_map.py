@@ -49,22 +49,22 @@ def scale(found: dict[str, Any], shapes: dict[str, tuple[int, ...]]) -> tuple[li
     """Return a row for each layer that changes, and the keep of the whole."""
     layers = {layer["name"].split(".", 1)[1]: layer for layer in found["layers"]}
     depth, new_depth = (1 + max(int(name.split(".")[0]) for name in names) for names in (layers, shapes))
-    sources, narrowed = {}, {}
+    sources, pruned = {}, {}
     for name in shapes:
         block, rest = name.split(".", 1)
         layer = layers[f"{int((int(block) + 0.5) * depth / new_depth)}.{rest}"]
         sides = zip(shapes[name], layer["shape"], layer["source_shape"], strict=True)
-        narrowed[name] = tuple(round(side * kept / whole / 64) * 64 for side, kept, whole in sides)
+        pruned[name] = tuple(round(side * kept / whole / 64) * 64 for side, kept, whole in sides)
         if layer["kind"] != "dense":
             sources[name] = TLRLayout.from_record(layer)
     total, low, high = sum(map(math.prod, shapes.values())), 0.5, 2.0
     for _ in range(12):
         factor = (low + high) / 2
-        layouts = {name: scaled(source, narrowed[name], factor) for name, source in sources.items()}
-        keep = sum(layouts[n].values if n in layouts else math.prod(shape) for n, shape in narrowed.items()) / total
+        layouts = {name: scaled(source, pruned[name], factor) for name, source in sources.items()}
+        keep = sum(layouts[n].values if n in layouts else math.prod(shape) for n, shape in pruned.items()) / total
         low, high = (low, factor) if keep > found["keep"] else (factor, high)
-    changed = (name for name in shapes if name in layouts or narrowed[name] != shapes[name])
-    return [{"name": n, **(layouts[n].to_record() if n in layouts else {"shape": narrowed[n]})} for n in changed], keep
+    changed = (name for name in shapes if name in layouts or pruned[name] != shapes[name])
+    return [{"name": n, **(layouts[n].to_record() if n in layouts else {"shape": pruned[n]})} for n in changed], keep
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ from blrinfer.errors import BlrinferError, option
 from blrinfer.formats.codecs import CODECS, FLOAT, Codec
 from blrinfer.formats.grid import Grid, Tiling
 
-STRUCTURES = ("auto", "tlr", "lowrank", "monarch", "blast")
+STRUCTURE_CHOICES = ("auto", "tlr", "lowrank", "monarch", "blast")
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Config:
             hint = f"; for {self.keep:g}%, pass {self.keep / 100:g}" if 1 < self.keep <= 100 else ""
             raise BlrinferError(f"{option('keep')} is a share above 0 and at most 1, and {self.keep:g} was given{hint}")
         choices = {
-            "structure": STRUCTURES,
+            "structure": STRUCTURE_CHOICES,
             "factor_dtype": ("auto", *(name for name, codec in CODECS.items() if codec.quantized)),
             "embedding_dtype": ("auto", FLOAT.name, "int8"),
         }
