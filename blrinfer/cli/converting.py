@@ -1,13 +1,15 @@
 """The commands that write a checkpoint."""
 
+import json
 from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from blrinfer.cli.options import Cap, Checkpoint, Device, Model, Overwrite, Seed, Trust, Window
-from blrinfer.cli.printing import grouped, quality_rows, table
+from blrinfer.cli.options import Cap, Checkpoint, Device, Json, Model, Overwrite, Seed, Trust, Window
+from blrinfer.cli.printing import grouped, quality_rows, share_rows, table
+from blrinfer.progress import say
 from blrinfer.sizes import parse_share, parse_size, size
 
 
@@ -42,12 +44,14 @@ def compress(
         Path | None, Option(help="Where to keep files while it works. Default: beside the output.")
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Only estimate size, memory, disk and time.")] = False,
+    as_json: Json = False,
     _: Trust = False,
 ) -> None:
     """Compress a model and save it as a checkpoint. After an interruption, run it again to resume."""
     share, cap = parse_share(keep, "--keep"), parse_size(max_gpu_memory, "--max-gpu-memory")
     from blrinfer.converters.api import compress_to
     from blrinfer.converters.config import Config
+    from blrinfer.converters.estimate import dry_run as estimate
 
     windows = {"calibration": calibration, "samples": samples, "seq_len": seq_len, "seed": seed}
     sizes = {
@@ -57,20 +61,28 @@ def compress(
     }
     config = Config.from_options(share, structure, grid, recipe, **windows, **sizes)
     output = output or Path(f"{Path(model).resolve().name}-blr")
+    report: dict[str, Any] | None
     if dry_run:
-        _print_estimate(model, config, device, cap)
-    elif report := compress_to(output, model, config, device, cap, scratch_dir, overwrite):
+        report = estimate(model, config, device, cap)
+    else:
+        report = compress_to(output, model, config, device, cap, scratch_dir, overwrite)
+    if report is None:  # in a distributed run, only the first process reports
+        return
+    if as_json:
+        print(json.dumps(report))
+    elif dry_run:
+        _print_estimate(report, config)
+    else:
         _print_report(output, report)
+    if all(flag is None for flag in (keep, max_size, recipe)) and factor_dtype == "auto":
+        say("No size was given, so keep is 0.8. To save memory, try --bits 4: a quarter of 16-bit weights' bytes.")
 
 
-def _print_estimate(model: str, config: Any, device: str | None, cap: int | None) -> None:
-    from blrinfer.converters.estimate import dry_run
-
-    found = dry_run(model, config, device, cap)
+def _print_estimate(found: dict[str, Any], config: Any) -> None:
     minutes, on_device = max(1, round(found["seconds"] / 60)), found["device_bytes"]
     table(
         [
-            ("Keep", f"{'at most ' * bool(config.max_size)}{found['keep']:.4f} of the blocks' linear weights"),
+            *share_rows(found, "at most " * bool(config.max_size)),
             ("Size", f"{size(found['dense_bytes'])} -> {size(found['bytes'])}, embeddings included"),
             ("GPU memory", "none, on the CPU" if on_device is None else f"{size(on_device)} at the least"),
             ("Host memory", f"about {size(found['host_bytes'])}"),
@@ -91,7 +103,7 @@ def _print_report(output: Path, report: dict[str, Any]) -> None:
     table(
         [
             ("Saved", output),
-            ("Keep", f"{report['keep']:.4f} of the blocks' linear weights"),
+            *share_rows(report),
             ("Size", f"{size(before)} -> {size(after)} ({after / before:.1%}), embeddings included"),
             ("Uncompressed", grouped(report["uncompressed"])),
             *rows,
@@ -113,7 +125,7 @@ def import_checkpoint(
         [
             ("Saved", output),
             ("Layers", ", ".join(f"{count} {kind}" for kind, count in kinds.items())),
-            ("Keep", f"{found['keep']:.4f} of the blocks' linear weights"),
+            *share_rows(found),
             ("Size", size(found["bytes"])),
         ]
     )
@@ -159,10 +171,13 @@ def recover(
     cap = parse_size(max_gpu_memory, "--max-gpu-memory")
     from blrinfer.converters.config import RecoveryConfig
     from blrinfer.converters.recover import recover
+    from blrinfer.models.checkpoint.summary import inspect
 
     rate = RecoveryConfig.rate if rate is None else rate
     config = RecoveryConfig(text, steps, samples, seq_len, batch_size, rate, gradient_checkpointing, seed)
     if record := recover(folder, output, teacher, config, device, overwrite, cap):
-        print(f"Saved {output}. On {record['after']['tokens']} held-out tokens, with the teacher as baseline:")
+        found = inspect(output)
+        table([("Saved", output), *share_rows(found), ("Size", size(found["bytes"]))])
+        print(f"On {record['after']['tokens']} held-out tokens, with the teacher as baseline:")
         pairs = zip(quality_rows(record["before"]), quality_rows(record["after"]), strict=True)
         table([("", "Before", "After"), *((name, before, after) for (name, before), (_, after) in pairs)])

@@ -32,6 +32,14 @@ def table(rows: Sequence[Sequence[object]]) -> None:
         print("  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
+def share_rows(report: Mapping[str, Any], prefix: str = "") -> list[tuple[str, str]]:
+    """Return the rows for keep and bits, with `prefix` before each figure."""
+    return [
+        ("Keep", f"{prefix}{report['keep']:.4f} of the blocks' linear weights"),
+        ("Bits", f"{prefix}{report['bits']:.3f} for each of those weights"),
+    ]
+
+
 def quality_rows(quality: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Return a label and a formatted value for each metric in the result, with its standard error if known."""
     rows = []

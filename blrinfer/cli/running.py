@@ -43,14 +43,20 @@ def generate(
     print()
 
 
+def _listed(tiles: list[list[float]]) -> str:
+    """Format a table with a number for each tile: all of a few, or else their range."""
+    numbers = [number for row in tiles for number in row]
+    return " ".join(map(str, numbers)) if len(numbers) <= 4 else f"{min(numbers)} to {max(numbers)}"
+
+
 def _layer_row(layer: dict[str, Any]) -> tuple[str, ...]:
-    head = (layer["name"], "x".join(map(str, layer["shape"])), f"{layer['keep']:.3f}", layer.get("storage", "float"))
+    shares = (f"{layer['keep']:.3f}", f"{layer['bits_per_weight']:.2f}")
+    storage = layer.get("storage", "float") + (f" {_listed(layer['bits'])}" if "bits" in layer else "")
+    head = (layer["name"], "x".join(map(str, layer["shape"])), *shares, storage)
     if layer["kind"] == "dense":
         return (*head, "dense", "", "")
-    ranks = [rank for row in layer["ranks"] for rank in row]
     tiles = ", ".join(f"{count} {kind}" for kind, count in layer["tiles"].items())
-    listed = " ".join(map(str, ranks)) if len(ranks) <= 4 else f"{min(ranks)} to {max(ranks)}"
-    return (*head, "x".join(map(str, layer["grid"])), tiles, listed)
+    return (*head, "x".join(map(str, layer["grid"])), tiles, _listed(layer["ranks"]))
 
 
 def inspect(
@@ -60,7 +66,7 @@ def inspect(
     verify: Annotated[bool, Option("--verify", help="Read every tensor, and compare its checksum.")] = False,
     _: Trust = False,
 ) -> None:
-    """Check a checkpoint, and list each layer's grid and ranks."""
+    """Check a checkpoint, and list each layer's bits, grid and ranks."""
     from blrinfer.eval.plot import draw_ranks
     from blrinfer.models.checkpoint.summary import inspect
 
@@ -70,12 +76,15 @@ def inspect(
     if as_json:
         print(json.dumps(summary))
         return
-    table([("Layer", "Out x in", "Keep", "Storage", "Grid", "Tiles", "Ranks"), *map(_layer_row, summary["layers"])])
+    columns = ("Layer", "Out x in", "Keep", "Bits", "Storage", "Grid", "Tiles", "Ranks")
+    table([columns, *map(_layer_row, summary["layers"])])
     print()
     table(
         [
             ("Source", summary["report"].get("source") or "not recorded"),
             ("Keep", f"{summary['keep']:.4f} ({summary['values']:,} of {summary['dense_values']:,} values)"),
+            ("Bits", f"{summary['bits']:.3f} for each of those weights"),
+            ("Embeddings", summary["embeddings"]),
             ("Size", f"{size(summary['bytes'])} in {summary['dtype']}"),
             ("Format version", summary["format_version"]),
             *([("Checksums", f"all {summary['verified_tensors']} agree")] if verify else []),

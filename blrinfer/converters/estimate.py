@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from blrinfer.converters.config import Config
-from blrinfer.converters.resources import Plan, linear_values, plan_conversion
+from blrinfer.converters.resources import Plan, embedding_savings, linear_values, plan_conversion
 from blrinfer.converters.training.reconstruction import epochs_for
 from blrinfer.converters.validation import check_source
 from blrinfer.errors import BlrinferError
@@ -14,7 +14,7 @@ from blrinfer.eval.timing import time_in_turn
 from blrinfer.models.adapter import family_of
 from blrinfer.models.devices import bfloat16_pays, pick_device
 from blrinfer.models.footprint import Footprint, footprint
-from blrinfer.models.layers import tensor_bytes
+from blrinfer.models.layers import target_layers, tensor_bytes, weight_of
 from blrinfer.models.memory import memory_budget
 
 _PROCESS_BYTES = 10**9  # Python with torch and transformers
@@ -50,9 +50,11 @@ def dry_run(source: str, config: Config, device: str | None, cap: int | None) ->
     streams = 5 * (1 << (stream - 1).bit_length() if stream and not on_cpu else stream)  # torch pins powers of two
     # On a GPU a block's finished fits rest on the host, which is about half of the device's need.
     host = _PROCESS_BYTES + size.end_bytes + streams + plan.least_bytes // (1 if on_cpu else 2)
+    others = tensor_bytes(model) - sum(weight_of(layer).nbytes for layer in target_layers(model).values())
     return {
         "device": str(memory.device),
         "keep": stored / dense,
+        "bits": 8 * (plan.output_bytes - others + embedding_savings(model, config)) / dense,
         "dense_bytes": tensor_bytes(model),
         "bytes": plan.output_bytes,
         "device_bytes": None if on_cpu else plan.least_bytes,

@@ -152,7 +152,10 @@ def import_checkpoint(source: str, output: Path, overwrite: bool) -> dict[str, A
         tied = [name for name in model.all_tied_weights_keys if name in tensors]
         save_torch_state_dict(tensors, new, shared_tensors_to_discard=tied, metadata=header_for(tensors))
         sort_headers(new)
-        write_card(new, card_text(config.quantization_config.report))
+        found, report = inspect(new), config.quantization_config.report
+        report |= {name: found[name] for name in ("keep", "bits")}
+        config.save_pretrained(new)
+        write_card(new, card_text(report))
         for file in (file for pattern in _COMPANIONS for file in folder.glob(pattern)):
             shutil.copyfile(file, new / file.name)
-        return inspect(new)
+        return found | {"report": report}

@@ -21,6 +21,7 @@ from blrinfer.converters.resources import plan_conversion
 from blrinfer.converters.resume import SUFFIX, Busy, fingerprint, folder_beside, resumable
 from blrinfer.converters.tasks import LanguageModeling, task_type
 from blrinfer.converters.validation import check_source
+from blrinfer.converters.verdict import warn_of_quality
 from blrinfer.data.sources import pieces
 from blrinfer.distributed import SINGLE_PROCESS, ProcessGroup
 from blrinfer.errors import BlrinferError, option
@@ -80,6 +81,8 @@ class Job:
             model, records = convert(Run(self.memory, self.processes, scratch, progress), self.task, dense, self.plan)
             if model.config is not None:
                 model.config.quantization_config = records
+            if self.processes.is_main:
+                warn_of_quality(records.report)
             yield model, records
 
     def to_folder(self, output: Path, scratch_dir: Path | None, overwrite: bool, progress: bool) -> Any:

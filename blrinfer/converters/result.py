@@ -68,9 +68,11 @@ class Result:
     def records(self, config: Config, figures: Mapping[str, Any]) -> BlrinferConfig:
         """Return the checkpoint's records, with a report that ends with these figures."""
         model, source = self.model.meta_model, self._source.meta_model
+        summary = summarize(model)
         report = {
             "source": getattr(source, "name_or_path", ""),
-            "keep": summarize(model)["keep"],
+            "keep": summary["keep"],
+            "bits": summary["bits"],
             "structure": config.structure,
             "grid": config.grid and str(config.grid),
             "factor_dtype": config.factor_dtype,

@@ -54,7 +54,9 @@ def draw_ranks(summary: Mapping[str, Any], path: Path) -> None:
     axes.set(xlim=(-0.5, len(columns) - 0.5), ylim=(len(rows) - 0.5, -0.5), ylabel="block")
     axes.set_xticks(range(len(columns)), columns, rotation=30, ha="right", parse_math=False)
     axes.set_yticks(range(0, len(rows), step := max(1, len(rows) // 10)), map(str, rows[::step]))
-    axes.set_title(f"Ranks of tiles at keep {summary['keep']:.2f}. A gap is pruned neurons")
+    axes.set_title(
+        f"Ranks of tiles at keep {summary['keep']:.2f} and {summary['bits']:.2f} bits. A gap is pruned neurons"
+    )
     figure.colorbar(collection, label="rank over full rank; 1 is dense", aspect=40)
     try:
         figure.savefig(path, dpi=100)

@@ -75,8 +75,10 @@ def test_a_checkpoints_damaged_config_is_named(run, copied, tmp_path):
     assert "newlu" in run("inspect", copied)[2] and "newlu" in run("generate", copied, "--prompt", "w1")[2]
 
 
+@pytest.mark.filterwarnings("default")
 def test_tensors_that_are_left_out_are_named(run, source, tmp_path):
-    assert "warning" not in run("compress", source, "-o", tmp_path / "whole", *FLAGS)[2]
+    enough = ("--samples", 64, "--seq-len", 128)  # to hold out a text that tells the loss
+    assert "warning" not in run("compress", source, "-o", tmp_path / "whole", *FLAGS, *enough)[2]
     change(source, {"config.json": {"num_hidden_layers": 1}})
     code, _, err = run("compress", source, "-o", tmp_path / "part", *FLAGS)
     assert code == 0 and "leaves out 9 of its tensors, such as model.layers.1." in err

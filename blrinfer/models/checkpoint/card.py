@@ -33,6 +33,7 @@ def card_text(report: Mapping[str, Any], dense: bool = False, tags: Iterable[str
     source = str(report.get("source") or report.get("imported_from") or "")
     on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", source) and not Path(source).exists()
     metadata = ModelCardData(base_model=source if on_hub else None, tags=["blrinfer", *tags])
+    shares = [(name, report.get(name)) for name in ("keep", "bits")]
     sizes = [(name, size(report[name])) for name in ("dense_bytes", "bytes") if name in report and not dense]
     recovered = report.get("recoveries", [{}])[-1]
     quality = recovered.get("after") or report.get("held_out") or {}
@@ -41,9 +42,9 @@ def card_text(report: Mapping[str, Any], dense: bool = False, tags: Iterable[str
         f"# {_escape(Path(source).name or 'A model')}, compressed by blrinfer",
         "Its compressed layers are multiplied out, so it loads as any dense model does."
         if dense
-        else "Its linear layers are block low-rank. Open it with `blrinfer.load`, or `import blrinfer` before "
-        "`from_pretrained`.",
-        _table("Source and size", [("source", source or None), ("keep", report.get("keep")), *sizes]),
+        else "Its linear layers are block low-rank, quantized or both. Open it with `blrinfer.load`, or "
+        "`import blrinfer` before `from_pretrained`.",
+        _table("Source and size", [("source", source or None), *shares, *sizes]),
         _table("Settings", [(name, report.get(name)) for name in (*_SETTINGS, "calibration_sha256")]),
         _table("Recovery", [(name, recovered.get(name)) for name in ("teacher", "text", "steps", "batch_size")]),
         _table("Quality on held-out inputs, with the dense model as baseline", sorted(quality.items())),

@@ -115,15 +115,16 @@ def linear_layers_model(folder: Path, config: Mapping[str, Any], records: Blrinf
     """Build only the checkpoint's linear layers, on the meta device, and check their shapes against the file."""
     root = nn.Module()
     try:
+        dtype = getattr(torch, config["dtype"])
         for name, (height, width) in config["linear_layers"].items():
             parent, (*path, last) = root, name.split(".")
             for part in path:
                 if not hasattr(parent, part):
                     parent.add_module(part, nn.Module())
                 parent = parent.get_submodule(part)
-            parent.add_module(last, nn.Linear(width, height, bias=False, device="meta"))
+            parent.add_module(last, nn.Linear(width, height, bias=False, device="meta", dtype=dtype))
     except (KeyError, AttributeError, TypeError, ValueError, RuntimeError):
-        raise CheckpointError("the checkpoint has no valid table linear_layers") from None
+        raise CheckpointError("the checkpoint has no valid table linear_layers, or no valid dtype") from None
     apply_records(root, records.layers, records.reordered)
     stored = stored_shapes([folder / _WEIGHTS])
     # A dense layer may be tied to another tensor, or transposed, so only the factors are checked.

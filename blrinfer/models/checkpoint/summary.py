@@ -1,4 +1,4 @@
-"""What a model stores: each layer's grid and ranks, and the share of the dense values that is kept."""
+"""What a model stores: each layer's grid and ranks, the share of the dense values that is kept, and their bits."""
 
 import math
 from pathlib import Path
@@ -28,15 +28,19 @@ def _layer(name: str, layer: nn.Module) -> dict[str, Any]:
         values, fields = math.prod(shape), {"kind": "dense"}
     values += VALUES_AN_INDEX * len(getattr(layer, NEURON_ORDER, ()))
     shapes = {"shape": list(shape), "source_shape": list(source)}
-    return {"name": name, **shapes, "values": values, "keep": values / math.prod(source), **fields}
+    stored = sum(tensor.nbytes for key, tensor in layer.state_dict().items() if key != "bias")
+    # A record's own `bits` is a table of its tiles' rates, so the layer's figure has another name.
+    sizes = {"values": values, "keep": values / math.prod(source), "bytes": stored}
+    return {"name": name, **shapes, **sizes, "bits_per_weight": 8 * stored / math.prod(source), **fields}
 
 
 def summarize(model: nn.Module) -> dict[str, Any]:
-    """Return each layer's record and size, and the model's keep. The model may be on the meta device."""
+    """Return each layer's record and size, and the model's keep and bits. The model may be on the meta device."""
     layers = [_layer(name, layer) for name, layer in target_layers(model).items()]
     values = sum(layer["values"] for layer in layers)
     dense_values = sum(math.prod(layer["source_shape"]) for layer in layers)
-    return {"keep": values / dense_values, "values": values, "dense_values": dense_values, "layers": layers}
+    shares = {"keep": values / dense_values, "bits": 8 * sum(layer["bytes"] for layer in layers) / dense_values}
+    return {**shares, "values": values, "dense_values": dense_values, "layers": layers}
 
 
 def uncompressed(model: nn.Module) -> list[str]:
@@ -57,7 +61,7 @@ def inspect(folder: Source, checksums: bool = False) -> dict[str, Any]:
     records = BlrinferConfig(**config.quantization_config)
     files = weight_files(Path(folder))
     if plain is None:
-        records.apply_to(model := load_meta_model(folder))
+        records.apply_to(model := load_meta_model(folder).to(config.dtype))
         check_tensors(model, files)
     else:
         model = linear_layers_model(Path(folder), plain, records)
