@@ -2,7 +2,8 @@
 
 import math
 import random
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ from blrinfer.formats.blast import Blast, BlastLayout
 from blrinfer.formats.codecs import FLOAT, Codec
 from blrinfer.formats.grid import Grid, spare_rank, tile_values
 from blrinfer.formats.layout import Layout
+from blrinfer.formats.rotated import RotatedLayout
 from blrinfer.formats.tlr import PackedTLR, Side, TLRLayout
+from blrinfer.formats.trellis import BITS, Trellis
 from blrinfer.formats.weight import Weight
 
 
@@ -76,11 +79,35 @@ def random_blast(layout: BlastLayout, dtype: torch.dtype, device: torch.device |
     return Blast(*(torch.randn(shape, dtype=dtype, device=device) / math.sqrt(max(1, depth)) for shape, depth in parts))
 
 
+def random_trellis(layout: RotatedLayout, dtype: torch.dtype, device: torch.device | str, codec: Trellis) -> Weight:
+    """Return a weight with random codes. Unless the codec has a table of bits, its tiles take each rate in turn."""
+    rates = cycle(random.Random(layout.values).sample(BITS, len(BITS)))
+    codec = replace(
+        codec, bits=codec.bits or tuple(tuple(rank and next(rates) for rank in row) for row in layout.ranks)
+    )
+    weight = Weight.from_record(Weight(layout, codec, ()).to_record(), torch.empty(0, dtype=dtype, device=device))
+    depths = max(1, *map(sum, layout.ranks)), max(layout.widths)
+    for (codes, scales), depth in zip(weight.stored, depths, strict=False):
+        codes.random_(256)
+        scales.uniform_(0.5, 1.5).div_(37 * math.sqrt(depth))  # a level's standard deviation is 37
+    weight.stored[2][0].copy_(random_input_scales(layout, dtype, device))
+    return weight
+
+
+def random_input_scales(layout: Layout, dtype: torch.dtype, device: torch.device | str) -> torch.Tensor:
+    signs = 2 * torch.randint(2, layout.shape[1:], device=device) - 1
+    return torch.empty(layout.shape[1], dtype=dtype, device=device).uniform_(0.5, 1.5) * signs
+
+
 def random_weight(layout: Layout, dtype: torch.dtype, device: torch.device | str, codec: Codec = FLOAT) -> Weight:
     """Return a weight with random factors. Its codes span the codec's whole range, and some scales are negative."""
+    if isinstance(codec, Trellis):
+        return random_trellis(layout, dtype, device, codec)
     exact = torch.float32 if codec.quantized else dtype
     if isinstance(layout, TLRLayout):
         factors = random_matrix(layout, exact, device)[1:]
+        if isinstance(layout, RotatedLayout):
+            factors = (*factors, random_input_scales(layout, exact, device))
     elif isinstance(layout, BlastLayout):
         factors = random_blast(layout, exact, device)
     else:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import ClassVar
 
@@ -10,44 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-Tensors = tuple[Tensor, ...]
-Rounder = Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor]  # (each value's scale, `nearest`) -> levels
+from blrinfer.formats.base import FLOAT, Codec, Rounder, Tensors
+from blrinfer.formats.trellis import Trellis
 
-
-@dataclass(frozen=True)
-class Codec:
-    """The codec that stores values as they are, in the model's own type. Every other one is a subclass."""
-
-    name: ClassVar[str] = "float"  # its `storage` in a checkpoint
-    suffixes: ClassVar[tuple[str, ...]] = ("",)  # after a factor's name, for each tensor that stores it
-    quantized: ClassVar[bool] = False  # if so, factors are stored in the order of `Layout.by_depth`
-    expected_error: ClassVar[float] = 0.0  # squared, over the values' mean square, as measured on SmolLM2-135M
-    allows_pivots: ClassVar[bool] = True  # a pivoted basis amplifies that error
-    automatic: ClassVar[bool] = True  # whether the allocator may choose it unasked
-
-    def bytes_per_value(self, itemsize: int) -> float:
-        """Return the size of one value, with its share of any scale. `itemsize` is that of the model's type."""
-        return itemsize
-
-    def empty(self, shape: tuple[int, ...], like: Tensor) -> Tensors:
-        """Return uninitialised tensors for a factor, on the device of `like` and for a model of its type."""
-        return (like.new_empty(shape),)
-
-    def encode(self, values: Tensor, dtype: torch.dtype, rounder: Rounder | None = None) -> Tensors:
-        """Return the tensors that store a factor. A `rounder` chooses the levels, in place of the nearest ones."""
-        return (values.to(dtype).contiguous(),)
-
-    def decode(self, stored: Tensors, shape: tuple[int, ...]) -> Tensor:
-        """Return the factor in the model's type, with a gradient for each floating-point tensor."""
-        return stored[0]
-
-    def expand(self, stored: Tensors, shape: tuple[int, ...]) -> Tensors:
-        """Return tensors of the factor's shape whose entries at one place determine the value there."""
-        return stored
-
-    def collapse(self, factors: Sequence[Tensors]) -> tuple["Codec", list[Tensors]]:
-        """Undo `expand` for a matrix whose values have moved, with no new rounding. The codec may have to change."""
-        return self, [(values.contiguous(),) for (values,) in factors]
+__all__ = ["CODECS", "FLOAT", "Codec", "Fp8", "Int4", "Int8", "Rounder", "ScalarCodec", "Tensors"]
 
 
 @dataclass(frozen=True)
@@ -171,5 +137,4 @@ class Int4(ScalarCodec):
         return torch.stack([codes & 15, codes >> 4], 1).flatten().view(torch.int8) + self.lowest
 
 
-FLOAT = Codec()
-CODECS: dict[str, Codec] = {codec.name: codec for codec in (FLOAT, Int8(128), Fp8(None), Int4(64))}
+CODECS: dict[str, Codec] = {codec.name: codec for codec in (FLOAT, Int8(128), Fp8(None), Int4(64), Trellis())}

@@ -53,9 +53,14 @@ class Layout(ABC):
         """Each factor's name and shape, in the order in which the methods take them."""
 
     @property
+    def coded_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """The shapes of the leading factors, which a codec stores. Any others stay in the model's type."""
+        return tuple(self.factor_shapes.values())
+
+    @property
     def values(self) -> int:
-        """The number of values stored, padding included."""
-        return sum(map(math.prod, self.factor_shapes.values()))
+        """The number of values that a codec stores, padding included."""
+        return sum(map(math.prod, self.coded_shapes))
 
     @abstractmethod
     def to_dense(self, factors: Sequence[Tensor]) -> Tensor:

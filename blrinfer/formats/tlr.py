@@ -209,6 +209,8 @@ class TLRLayout(Layout):
     def join(self, factors: Sequence[Tensor], other: Layout, others: Sequence[Tensor]) -> Any:
         if not isinstance(other, TLRLayout) or other.widths != self.widths or self.interleaved or other.interleaved:
             return None
+        if len(others) != len(factors):  # the other is rotated
+            return None
         pivoted = [layout for layout in (self, other) if any(map(any, layout.pivots))] or [self]
         if pivoted[0].pivot_side != pivoted[-1].pivot_side:
             return None

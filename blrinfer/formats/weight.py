@@ -1,7 +1,7 @@
 """A weight is a structure times a codec. Slices and joins are exact, and are made in memory: no file holds one."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
@@ -12,9 +12,13 @@ from blrinfer.errors import BlrinferError
 from blrinfer.formats.blast import BlastLayout
 from blrinfer.formats.codecs import CODECS, FLOAT, Codec, Tensors
 from blrinfer.formats.layout import DenseLayout, Layout, overlaps
+from blrinfer.formats.rotated import RotatedLayout
 from blrinfer.formats.tlr import MonarchLayout, TLRLayout
+from blrinfer.formats.trellis import Symbols, Trellis
 
-STRUCTURES: dict[str, type[Layout]] = {own.kind: own for own in (DenseLayout, TLRLayout, MonarchLayout, BlastLayout)}
+STRUCTURES: dict[str, type[Layout]] = {
+    own.kind: own for own in (DenseLayout, TLRLayout, MonarchLayout, BlastLayout, RotatedLayout)
+}
 
 
 class Weight(NamedTuple):
@@ -30,23 +34,30 @@ class Weight(NamedTuple):
     ) -> "Weight":
         """Store the factors, each value at its nearest level, for a model of `dtype`: by default their own type."""
         ordered = layout.by_depth(factors) if codec.quantized else factors
-        return cls(layout, codec, [codec.encode(factor, dtype or factor.dtype) for factor in ordered])
+        codecs = [codec if number < len(layout.coded_shapes) else FLOAT for number in range(len(ordered))]
+        return cls(layout, codec, [own.encode(f, dtype or f.dtype) for own, f in zip(codecs, ordered, strict=True)])
 
     @classmethod
     def from_tensors(cls, layout: Layout, codec: Codec, tensors: Sequence[Tensor]) -> "Weight":
         """Return the weight whose `tensors` have these values, in their order."""
-        count = len(codec.suffixes)
-        return cls(layout, codec, [tuple(tensors[start : start + count]) for start in range(0, len(tensors), count)])
+        rest = iter(tensors)
+        return cls(layout, codec, [tuple(next(rest) for _ in own.suffixes) for own in codec.for_factors(layout)])
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any], like: Tensor) -> "Weight":
         """Return the uninitialised weight that a checkpoint's record describes, with the device and type of `like`."""
-        layout, codec = STRUCTURES[record["kind"]].from_record(record), CODECS[record["storage"]]
+        layout, codec = STRUCTURES[record["kind"]].from_record(record), CODECS[record["storage"]].from_record(record)
         layout.check_stored()
-        return cls(layout, codec, [codec.empty(shape, like) for shape in layout.factor_shapes.values()])
+        factors = zip(codec.for_factors(layout), layout.factor_shapes.values(), strict=True)
+        return cls(layout, codec, [own.empty(shape, like) for own, shape in factors])
 
     def to_record(self) -> dict[str, Any]:
-        return {"kind": self.layout.kind, "storage": self.codec.name, **self.layout.to_record()}
+        return {
+            "kind": self.layout.kind,
+            "storage": self.codec.name,
+            **self.layout.to_record(),
+            **self.codec.to_record(),
+        }
 
     @property
     def key(self) -> str:
@@ -60,8 +71,8 @@ class Weight(NamedTuple):
     @property
     def tensors(self) -> dict[str, Tensor]:
         """The stored tensors, by their names in a layer."""
-        factors = zip(self.layout.factor_shapes, self.stored, strict=True)
-        return {name + end: part for name, own in factors for end, part in zip(self.codec.suffixes, own, strict=True)}
+        factors = zip(self.layout.factor_shapes, self.codec.for_factors(self.layout), self.stored, strict=True)
+        return {name + end: part for name, own, parts in factors for end, part in zip(own.suffixes, parts, strict=True)}
 
     @property
     def dtype(self) -> torch.dtype:
@@ -70,7 +81,9 @@ class Weight(NamedTuple):
 
     def factors(self) -> list[Tensor]:
         """Decode the factors."""
-        return self._in_layout_order(map(self.codec.decode, self.stored, self.layout.factor_shapes.values()))
+        factors = zip(self.codec.for_factors(self.layout), self.stored, self.layout.factor_shapes.values(), strict=True)
+        decoded = [own.decode(stored, shape) for own, stored, shape in factors]
+        return self.layout.by_depth(decoded, back=True) if self.codec.quantized else decoded
 
     def to_dense(self) -> Tensor:
         return self.layout.to_dense(self.factors())
@@ -78,27 +91,12 @@ class Weight(NamedTuple):
     def slice(self, dim: int, start: int, stop: int) -> "Weight":
         """Return outputs (`dim` 0) or inputs (`dim` 1) `start:stop`. A tile that is cut keeps all its other factor."""
         _check_span(self.shape, dim, start, stop)
-        return self._collapse([self.layout.slice(factors, dim, start, stop) for factors in self._expand()])
-
-    def _in_layout_order(self, factors: Iterable[Tensor]) -> list[Tensor]:
-        return self.layout.by_depth(list(factors), back=True) if self.codec.quantized else list(factors)
-
-    def _expand(self) -> list[list[Tensor]]:
-        """Return a list of factors for each kind of tensor that the codec expands to, such as levels and scales."""
-        expanded = map(self.codec.expand, self.stored, self.layout.factor_shapes.values())
-        return [self._in_layout_order(factors) for factors in zip(*expanded, strict=True)]
-
-    def _collapse(self, moved: Sequence[tuple[Layout, list[Tensor]]]) -> "Weight":
-        ordered = [layout.by_depth(factors) if self.codec.quantized else factors for layout, factors in moved]
-        return Weight(moved[0][0], *self.codec.collapse(list(zip(*ordered, strict=True))))
+        return Weight(*self.codec.slice(self.layout, self.stored, dim, start, stop))
 
     def merge(self, other: "Weight") -> "Weight | None":
         """Return this weight above another as one, or None if that would take another structure or more scales."""
-        if (self.codec, self.dtype) != (other.codec, other.dtype):
-            return None
-        pairs = zip(self._expand(), other._expand(), strict=True)
-        moved = [self.layout.join(ours, other.layout, theirs) for ours, theirs in pairs]
-        return merged if moved[0] and (merged := self._collapse(moved)).codec == self.codec else None
+        merged = self.codec.join(self.layout, self.stored, other) if self.dtype == other.dtype else None
+        return None if merged is None else Weight(*merged)
 
 
 class JoinedWeight(NamedTuple):
@@ -130,6 +128,26 @@ def join(weights: Sequence[Weight | JoinedWeight]) -> Weight | JoinedWeight:
         merged = members[-1].merge(member) if members else None
         members = [*members, member] if merged is None else [*members[:-1], merged]
     return members[0] if len(members) == 1 else JoinedWeight(members)
+
+
+def trellis_weight(
+    layout: RotatedLayout,
+    state_bits: int,
+    bits: Sequence[Sequence[int]],
+    symbols: Sequence[Symbols],
+    outer_scales: Tensor,
+    inner_scales: Tensor,
+    input_scales: Tensor,
+) -> Weight:
+    """Pack a trellis search's result. `symbols` has each tile's pair of padded uint8 panels, row by row."""
+    codec = Trellis(state_bits, tuple(map(tuple, bits)))
+    outer, inner = codec.pack(layout, symbols, outer_scales.device)
+    weight = Weight(layout, codec, [(outer, outer_scales), (inner, inner_scales), (input_scales,)])
+    expected = Weight.from_record(weight.to_record(), outer_scales.new_empty(0, device="meta")).tensors
+    for name, tensor in weight.tensors.items():
+        if (found := (tensor.dtype, *tensor.shape)) != (needed := (expected[name].dtype, *expected[name].shape)):
+            raise BlrinferError(f"{name} has the type and shape {found}, and the layer needs {needed}")
+    return Weight.from_tensors(layout, codec, [tensor.contiguous() for tensor in weight.tensors.values()])
 
 
 def parse_key(key: str) -> tuple[Layout, Codec]:

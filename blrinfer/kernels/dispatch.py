@@ -85,7 +85,7 @@ def _hopper(request: Request, config: Any) -> StageKernel:
 
 def _unpacked(request: Request, config: Any) -> StageKernel:
     kernel, decode = _hopper(request._replace(codec=FLOAT), config), _decoder(request, request.placed.stage.factor)
-    return lambda source, factor, *rest: kernel(source, decode(factor), *rest)
+    return lambda source, factor, bias, target, table: kernel(source, decode(factor, table), bias, target, table)
 
 
 def _step(request: Request, config: Any) -> StageKernel:
@@ -189,23 +189,27 @@ def bind(request: Request, choices: Sequence[Choice]) -> Route:
     return _then_interleaved(request, route) if plan.interleaved and not in_place else route
 
 
-def _decoder(request: Request, factor: int) -> Callable[[Any], Tensor]:
-    """Return a function from the stored tensors of the numbered factor to its values."""
-    codec: Any = request.plan.codec
+def _decoder(request: Request, factor: int) -> Callable[[Any, Tensor], Tensor]:
+    """Return a function from the stored tensors of the numbered factor, and the layer's table, to its values."""
+    codec: Any = request.plan.codecs[factor]
     count = math.prod(shape := request.plan.factor_shapes[factor])
     if "triton" in BACKENDS[request.backend] and not obstacle_to("triton", *request.variant[:2]):
         from blrinfer.kernels.quantized.kernel import RUN, Unpacker
+        from blrinfer.kernels.quantized.trellis import TrellisUnpacker
 
+        if unpacking := request.plan.unpacking.get(factor):
+            return TrellisUnpacker(codec.state_bits, unpacking, count, request.variant)
         if type(codec) in _CODES and count and codec.group_size(count) % RUN == 0:
-            return Unpacker(codec, shape, request.variant)
-    return lambda stored: vector_ready(codec.decode(stored, shape))
+            unpack = Unpacker(codec, shape, request.variant)
+            return lambda stored, _: unpack(stored)
+    return lambda stored, _: vector_ready(codec.decode(stored, shape))
 
 
 def _after_decoding(request: Request, route: Route) -> Route:
     decoders = [(n, _decoder(request, n)) for n in reversed(range(len(request.plan.factor_shapes)))]  # inner first
 
     def run(buffers: Sequence[Tensor], factors: Sequence[Any], bias: Tensor | None, table: Tensor) -> None:
-        route.run(buffers, [decode(factors[n]) for n, decode in decoders][::-1], bias, table)
+        route.run(buffers, [decode(factors[n], table) for n, decode in decoders][::-1], bias, table)
 
     return Route(route.kernels, tuple(f"{name} after unpacking {request.plan.codec.name}" for name in route.names), run)
 

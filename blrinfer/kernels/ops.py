@@ -11,11 +11,12 @@ from torch import Tensor
 from blrinfer.compat import current_cuda_device
 from blrinfer.errors import BlrinferError
 from blrinfer.formats.blast import BlastLayout
+from blrinfer.formats.rotated import rotate
 from blrinfer.kernels import reference
 from blrinfer.kernels.blast import layer as blast
 from blrinfer.kernels.dispatch import route_for
 from blrinfer.kernels.launch import vector_ready
-from blrinfer.kernels.plan import RUN_TOKENS, plan_for
+from blrinfer.kernels.plan import RUN_TOKENS, Plan, plan_for
 
 _GRADIENTS: dict[type, Any] = {BlastLayout: blast.gradients}  # for structures that have no stages in a plan
 
@@ -42,6 +43,8 @@ def _run(x: Tensor, tensors: list[Tensor], bias: Tensor | None, table: Tensor, k
         found = f"{table.numel()} entries on {table.device}"
         raise BlrinferError(f"the kernel metadata has {found}; this layer needs {len(plan.table)} on {device}")
     x, bias, shape[-1] = vector_ready(x), factors.pop(), out_features
+    if plan.rotation:
+        x = rotate(x * factors.pop(), plan.rotation)
     if plan.encoded:
         factors = plan.by_factor(factors)
     tokens = x.numel() // in_features
@@ -76,21 +79,40 @@ def _backward(ctx: Any, grad: Tensor, needs: Sequence[Any] | None = None) -> tup
     """Return the gradients. Factors are decoded and intermediates computed again, since they can be large to keep."""
     (x, *tensors), plan = ctx.saved_tensors, plan_for(ctx.key)
     for_x, for_tensors, for_bias = needs or ctx.needs_input_grad[:3]
-    factors, wanted, grad = tensors, for_tensors, grad.reshape(-1, grad.shape[-1])
+    rows, grad = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
+    if plan.rotation:
+        (*tensors, scales), (*for_tensors, for_scales) = tensors, for_tensors
+        rotated = rotate(rows * scales, plan.rotation)
+        x_grad, grads = _gradients(plan, rotated, tensors, grad, for_x or for_scales, for_tensors)
+        if for_x or for_scales:
+            x_grad = rotate(x_grad, plan.rotation)
+        grads.append((x_grad * rows).sum(0) if for_scales else None)
+        x_grad = x_grad * scales if for_x else None
+    else:
+        x_grad, grads = _gradients(plan, rows, tensors, grad, for_x, for_tensors)
+    return x_grad.reshape(x.shape) if for_x else None, grads, grad.sum(0) if for_bias else None, None, None
+
+
+def _gradients(
+    plan: Plan, x: Tensor, tensors: list[Tensor], grad: Tensor, for_x: bool, for_tensors: Sequence[bool]
+) -> tuple[Any, list[Tensor | None]]:
+    """Return the gradients of the stages' input [tokens, in] and of the coded factors' tensors."""
+    factors, wanted = tensors, for_tensors
     if plan.encoded:
         with torch.enable_grad():
             # A view takes the gradient in place of a parameter, whose hooks would otherwise run twice.
             tensors = [t.view_as(t) if own else t.detach() for t, own in zip(tensors, for_tensors, strict=True)]
-            factors = list(map(plan.codec.decode, plan.by_factor(tensors), plan.factor_shapes))
+            coded = zip(plan.codecs, plan.by_factor(tensors), plan.factor_shapes, strict=False)
+            factors = [codec.decode(stored, shape) for codec, stored, shape in coded]
         wanted = [factor.requires_grad for factor in factors]
     gradients = _GRADIENTS.get(type(plan.layout), reference.gradients)
-    x_grad, grads = gradients(plan, x.reshape(-1, x.shape[-1]), factors, grad, for_x, wanted)
+    x_grad, grads = gradients(plan, x, factors, grad, for_x, wanted)
     if plan.encoded:
         outputs, leaves = list(compress(factors, wanted)), list(compress(tensors, for_tensors))
         chained = partial(torch.autograd.grad, create_graph=torch.is_grad_enabled())
         found = iter(chained(outputs, leaves, list(compress(grads, wanted))) if leaves else ())
         grads = [next(found) if own else None for own in for_tensors]
-    return x_grad.reshape(x.shape) if for_x else None, grads, grad.sum(0) if for_bias else None, None, None
+    return x_grad, grads
 
 
 _operator.register_autograd(_backward, setup_context=_save)

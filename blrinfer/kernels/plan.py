@@ -20,7 +20,9 @@ from torch import Tensor
 
 from blrinfer.formats.codecs import FLOAT, Codec, Fp8, Tensors
 from blrinfer.formats.layout import DenseLayout, Layout, cut
+from blrinfer.formats.rotated import RotatedLayout
 from blrinfer.formats.tlr import TLRLayout
+from blrinfer.formats.trellis import BLOCK, Panel, TrellisFactor
 from blrinfer.formats.weight import parse_key
 
 WORKSPACE_BYTES = 256 * 2**20  # for the intermediates of one call
@@ -28,6 +30,7 @@ RUN_TOKENS = 1024  # a long input goes through the stages in runs of a multiple 
 CHUNK = 64  # columns in one TMA block: 128 bytes, the widest swizzle
 JOB_WIDTHS = (4, 3.5, 3, 2.5, 2, 1)  # a list of jobs for each: the most chunks that a product's jobs have on average
 MAX_MATRICES = 4  # the Hopper kernel's descriptors for one factor
+UNPACK_COLUMNS = 256  # of one row of trellis blocks, which one program unpacks
 
 
 class Product(NamedTuple):
@@ -260,14 +263,36 @@ def place(stage: Stage, table: list[int], paired: bool = False) -> Placed:
     return Placed(stage, fused_at, scatter_at, pointers_at, matrices, jobs, copies_at, len(copies), paired)
 
 
+class Unpacking(NamedTuple):
+    """A trellis factor's place in the table, which has each panel's first program and then its fields."""
+
+    at: int
+    panels: int
+    programs: int
+    granule: int  # the largest power of two, up to 8, that divides every panel's columns, stride and target
+
+
+def place_panels(panels: Sequence[Panel], table: list[int]) -> Unpacking:
+    """Append a trellis factor's panels to `table`, and return their place."""
+    counts = (-(-panel.rows // BLOCK) * -(-panel.columns // UNPACK_COLUMNS) for panel in panels)
+    at, (*starts, programs) = len(table), accumulate(counts, initial=0)
+    table.extend(field for start, panel in zip(starts, panels, strict=True) for field in (start, *panel))
+    return Unpacking(
+        at, len(panels), programs, math.gcd(8, *(n for p in panels for n in (p.columns, p.stride, p.target)))
+    )
+
+
 class Plan:
     """What the kernels need to know of a layout and a codec, on any device and at any token count."""
 
     def __init__(self, layout: Layout, codec: Codec = FLOAT) -> None:
         self.layout, self.codec, self.encoded, self.shape = layout, codec, codec != FLOAT, layout.shape
-        self.factor_shapes = tuple(layout.factor_shapes.values())
+        self.factor_shapes, self.codecs = layout.coded_shapes, codec.for_factors(layout)
+        # If it is not 0, the last stored tensor has the input's scales, and the stages read the rotated input.
+        self.rotation = layout.rotation if isinstance(layout, RotatedLayout) else 0
         like = torch.empty(0, device="meta")
-        stored = [tensor for shape in self.factor_shapes for tensor in codec.empty(shape, like)]
+        factors = zip(self.codecs, layout.factor_shapes.values(), strict=True)
+        stored = [tensor for own, shape in factors for tensor in own.empty(shape, like)]
         # For each stored tensor and the bias: whether it is floating-point, and its count of values, or else of bytes.
         self.sizes = [(True, t.numel()) if t.is_floating_point() else (False, t.nbytes) for t in stored]
         self.sizes.append((True, self.shape[0]))
@@ -280,12 +305,14 @@ class Plan:
             # A pivoted basis amplifies the rounding of the intermediate, as it does that of the factors.
             pivoted = isinstance(layout, TLRLayout) and any(tile.kind == "pivoted" for tile in layout.tiles)
             self.paired = [place(own.stage, self.table, paired=True) for own in self.stages[: 1 if pivoted else None]]
+        trellises = {n: own for n, own in enumerate(self.codecs) if isinstance(own, TrellisFactor) and own.panels}
+        self.unpacking = {number: place_panels(own.panels, self.table) for number, own in trellises.items()}
 
     def new_table(self, device: torch.device | str) -> Tensor:
         return torch.tensor(self.table, dtype=torch.int64, device=device)
 
     def by_factor(self, tensors: Sequence[Tensor]) -> list[Tensors]:
-        """Group the stored tensors into the codec's tuple for each factor."""
+        """Group the coded factors' stored tensors into the codec's tuple for each."""
         return list(zip(*[iter(tensors)] * len(self.codec.suffixes), strict=True))
 
     def run_length(self, itemsize: int) -> int:

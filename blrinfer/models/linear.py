@@ -41,7 +41,7 @@ class CompressedLinear(MoveAwareModule):
     @property
     def dtype(self) -> torch.dtype:
         """The type that the layer computes in."""
-        return self.compressed_weight.dtype
+        return next(tensor.dtype for tensor in self._tensors() if tensor.is_floating_point())
 
     def kernels(self, tokens: int) -> tuple[str, ...]:
         """Return the name of the kernel that runs each stage at this token count."""

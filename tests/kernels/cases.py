@@ -128,7 +128,7 @@ class Case:
         assert relative_error(y, self.exact(x)) <= (tolerance or self.tolerance)
 
 
-STORAGES = [name for name, codec in CODECS.items() if codec.quantized]
+STORAGES = [name for name, codec in CODECS.items() if codec.quantized and not codec.searched]
 
 
 class CodeCase(Case):
