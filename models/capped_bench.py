@@ -74,7 +74,7 @@ def write_checkpoint(args: argparse.Namespace, folder: Path) -> None:
     model = build_meta_model(args.shape)
     layers, mlps = records_of(model, args.map, parse_size(args.max_size, "--max-size") or math.inf)
     apply_records(model, layers, mlps)
-    swap_embeddings(model)
+    swap_embeddings(model, "int8")
     model.config.quantization_config = BlrinferConfig(
         format_version=FORMAT_VERSION, layers=layers, reordered=mlps, report={}, embeddings="int8"
     )

@@ -35,7 +35,9 @@ def compress(
     factor_dtype: Annotated[
         str, Option(help="int8, fp8, int4, or auto: the model's type, or with --max-size the best for each layer.")
     ] = "auto",
-    embedding_dtype: Annotated[str, Option(help="int8, float, or auto: int8 where --max-size is tight.")] = "auto",
+    embedding_dtype: Annotated[
+        str, Option(help="int8, int6, int5, int4, float, or auto: what suits --max-size, and else float.")
+    ] = "auto",
     max_size: Annotated[
         str | None, Option(metavar="SIZE", help="Make the best model whose files fit, such as 5GB.")
     ] = None,
@@ -83,6 +85,7 @@ def _print_estimate(found: dict[str, Any], config: Any) -> None:
     table(
         [
             *share_rows(found, "at most " * bool(config.max_size)),
+            ("Embeddings", found["embedding_dtype"]),
             ("Size", f"{size(found['dense_bytes'])} -> {size(found['bytes'])}, embeddings included"),
             ("GPU memory", "none, on the CPU" if on_device is None else f"{size(on_device)} at the least"),
             ("Host memory", f"about {size(found['host_bytes'])}"),
@@ -104,6 +107,7 @@ def _print_report(output: Path, report: dict[str, Any]) -> None:
         [
             ("Saved", output),
             *share_rows(report),
+            ("Embeddings", report["embedding_dtype"]),
             ("Size", f"{size(before)} -> {size(after)} ({after / before:.1%}), embeddings included"),
             ("Uncompressed", grouped(report["uncompressed"])),
             *rows,

@@ -68,8 +68,8 @@ def compress(
             or a list of such batches.
         factor_dtype: "int8", "fp8" or "int4" for every layer. "auto" is the model's own type, or with `max_size`
             the best for each layer.
-        embedding_dtype: "int8" for the embeddings and the head, or "float". "auto" is int8 with a `max_size` under
-            nine tenths of the source.
+        embedding_dtype: "int8", "int6", "int5" or "int4" for the embeddings and the head, or "float". With a
+            `max_size` under nine tenths of the source, "auto" is the integer type that suits it, and else float.
         max_size: A cap on all the checkpoint's files, in bytes or as "5GB". Then keep has no default, and is a cap.
         max_gpu_memory: A cap on the device's memory, in bytes or as "8GB". A result that is larger than the cap, or
             than what is free, comes back on the CPU.

@@ -8,6 +8,7 @@ from blrinfer.converters.recipe import Recipe
 from blrinfer.errors import BlrinferError, option
 from blrinfer.formats.codecs import CODECS, FLOAT, Codec
 from blrinfer.formats.grid import Grid, Tiling
+from blrinfer.models.embeddings import EMBEDDING_BITS
 
 STRUCTURE_CHOICES = ("auto", "tlr", "lowrank", "monarch", "blast")
 
@@ -52,7 +53,7 @@ class Config:
         choices = {
             "structure": STRUCTURE_CHOICES,
             "factor_dtype": ("auto", *(name for name, codec in CODECS.items() if codec.quantized)),
-            "embedding_dtype": ("auto", FLOAT.name, "int8"),
+            "embedding_dtype": ("auto", FLOAT.name, *EMBEDDING_BITS),
         }
         for name, known in choices.items():
             if getattr(self, name) not in known:

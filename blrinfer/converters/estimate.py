@@ -6,7 +6,8 @@ from typing import Any
 import torch
 
 from blrinfer.converters.config import Config
-from blrinfer.converters.resources import Plan, embedding_savings, linear_values, plan_conversion
+from blrinfer.converters.embeddings import embedding_savings, embedding_storage
+from blrinfer.converters.resources import Plan, linear_values, plan_conversion
 from blrinfer.converters.training.reconstruction import epochs_for
 from blrinfer.converters.validation import check_source
 from blrinfer.errors import BlrinferError
@@ -55,6 +56,7 @@ def dry_run(source: str, config: Config, device: str | None, cap: int | None) ->
         "device": str(memory.device),
         "keep": stored / dense,
         "bits": 8 * (plan.output_bytes - others + embedding_savings(model, config)) / dense,
+        "embedding_dtype": embedding_storage(model, config),
         "dense_bytes": tensor_bytes(model),
         "bytes": plan.output_bytes,
         "device_bytes": None if on_cpu else plan.least_bytes,

@@ -15,6 +15,7 @@ from blrinfer.models.checkpoint.load import build_meta_model, open_streamed, pre
 from blrinfer.models.checkpoint.modules import module_config
 from blrinfer.models.checkpoint.save import save_streamed
 from blrinfer.models.checkpoint.summary import inspect
+from blrinfer.models.embeddings import QuantizedRows
 from blrinfer.models.experts import experts_in
 from blrinfer.models.layers import NEURON_ORDER, as_stored, bias_of, find_blocks, shape_of, tensor_bytes, weight_of
 from blrinfer.models.linear import CompressedLinear
@@ -73,9 +74,9 @@ def densified(model: StreamedModel) -> StreamedModel:
         if name.startswith(f"{model.path}."):
             index, _, inside = name.removeprefix(f"{model.path}.").partition(".")
             return block(int(index))[inside]
-        if ends[name].dtype == torch.int8:
-            return ends[name] * ends[name.removesuffix("weight") + "scales"][:, None]
-        return ends[name]
+        owner, _, attribute = name.rpartition(".")
+        layer = model.meta_model.get_submodule(owner)
+        return layer.to_dense() if isinstance(layer, QuantizedRows) and attribute == "weight" else ends[name]
 
     return StreamedModel(meta_model, read)
 

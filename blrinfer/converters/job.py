@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,9 @@ from transformers import PreTrainedModel
 from blrinfer.compat import commit_hash
 from blrinfer.converters.config import Config
 from blrinfer.converters.context import Run
+from blrinfer.converters.embeddings import embedding_storage
 from blrinfer.converters.pipeline import convert
-from blrinfer.converters.resources import plan_conversion
+from blrinfer.converters.resources import plan_conversion, preprocessor_bytes
 from blrinfer.converters.resume import SUFFIX, Busy, fingerprint, folder_beside, resumable
 from blrinfer.converters.tasks import LanguageModeling, task_type
 from blrinfer.converters.validation import check_source
@@ -60,6 +61,8 @@ class Job:
                 preprocessor = load_preprocessor(model.name_or_path)
         if kind is LanguageModeling and config.calibration not in ("self", "none"):
             any(pieces(config.calibration, "train", option("calibration"), preprocessor))
+        if config.max_size is not None:  # a large vocabulary's tokenizer takes bits from the blocks
+            config = replace(config, embedding_dtype=embedding_storage(model, config, preprocessor_bytes(preprocessor)))
         self.task = kind(config, preprocessor, examples)
         self._commit = None if self.in_memory else commit_hash(model.config)
 

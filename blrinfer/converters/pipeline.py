@@ -11,7 +11,8 @@ from blrinfer.converters.calibration.data import Split
 from blrinfer.converters.calibration.drift import Streams
 from blrinfer.converters.calibration.survey import BlockSurvey, survey
 from blrinfer.converters.context import Conversion, Run, repeatably
-from blrinfer.converters.resources import Plan, bytes_for_layers, embedding_savings
+from blrinfer.converters.embeddings import quantize_embeddings
+from blrinfer.converters.resources import Plan, bytes_for_layers
 from blrinfer.converters.result import Result
 from blrinfer.converters.tasks import Task
 from blrinfer.converters.validation import check_finite
@@ -57,8 +58,6 @@ def _compress_blocks(run: Conversion, surveys: list[BlockSurvey], budget: Budget
 def _convert(run: Run, task: Task, source: StreamedModel, plan: Plan) -> tuple[StreamedModel, BlrinferConfig]:
     config, result = task.config, Result(source, run.scratch)
     most_bytes = bytes_for_layers(source.meta_model, task.preprocessor, config)
-    if embedding_savings(source.meta_model, config):
-        result.quantize_embeddings()
     if resumes := run.scratch.done("checked"):
         run.say(f"Going on from what is finished in {run.scratch.folder}")
     else:
@@ -70,6 +69,7 @@ def _convert(run: Run, task: Task, source: StreamedModel, plan: Plan) -> tuple[S
         )
     if not resumes:
         run.scratch.save("checked")
+    result.embeddings = quantize_embeddings(result.model.meta_model, source, config, split.calibration, run.device)
     if config.truncates or config.factor_dtype != "auto":
         # Without calibration, one sample still serves to trace the blocks.
         samples = (

@@ -10,11 +10,11 @@ import torch
 
 from blrinfer.converters.calibration.sampling import HOST_CACHE_BYTES, sequence_bytes
 from blrinfer.converters.config import Config
+from blrinfer.converters.embeddings import embedding_savings
 from blrinfer.data.text import window_length
 from blrinfer.errors import BlrinferError, option
 from blrinfer.eval.perplexity import least_bytes
 from blrinfer.eval.scores import ROWS_AT_ONCE
-from blrinfer.models.adapter import family_of
 from blrinfer.models.devices import bfloat16_pays
 from blrinfer.models.experts import experts_in
 from blrinfer.models.footprint import Footprint, footprint
@@ -59,13 +59,12 @@ def batch_tokens(device: torch.device, hidden_size: int) -> int:
     return 2048 if device.type == "cpu" else min(2**13, max(2**12, 2**23 // hidden_size))
 
 
-def embedding_savings(model: Any, config: Config) -> int:
-    """Return the bytes that 8-bit embeddings save, or 0 if they stay as they are."""
-    tight = (config.max_size or math.inf) < 0.9 * tensor_bytes(model)
-    if family_of(model) != "language" or not {"int8": True, "auto": tight}.get(config.embedding_dtype):
+def preprocessor_bytes(preprocessor: Any) -> int:
+    if preprocessor is None:
         return 0
-    weights = {layer.weight for layer in (model.get_input_embeddings(), model.get_output_embeddings())}
-    return sum(own.nbytes - own.numel() for own in weights) - 2 * max(map(len, weights)) * model.dtype.itemsize
+    with tempfile.TemporaryDirectory() as folder:
+        preprocessor.save_pretrained(folder)
+        return sum(file.stat().st_size for file in Path(folder).rglob("*"))
 
 
 def bytes_for_layers(model: Any, preprocessor: Any, config: Config) -> float:
@@ -76,10 +75,7 @@ def bytes_for_layers(model: Any, preprocessor: Any, config: Config) -> float:
     tilings = (config.tiling(len(own), own.shape[1], 1) for own in weights)  # a hidden size of 1 gives the most tiles
     other = tensor_bytes(model) - sum(weight.nbytes for weight in weights) - embedding_savings(model, config)
     other += _BYTES_A_CHECKPOINT + sum(_BYTES_A_LAYER + _BYTES_A_TILE * len(t.heights) * len(t.widths) for t in tilings)
-    if preprocessor is not None:
-        with tempfile.TemporaryDirectory() as folder:
-            preprocessor.save_pretrained(folder)
-            other += sum(file.stat().st_size for file in Path(folder).rglob("*"))
+    other += preprocessor_bytes(preprocessor)
     if config.max_size <= other:
         raise BlrinferError(
             f"{option('max_size')} is {show_size(config.max_size)}, and what is not compressed takes "

@@ -13,7 +13,6 @@ from blrinfer.data.text import source_name
 from blrinfer.formats.codecs import FLOAT
 from blrinfer.models.checkpoint.schema import FORMAT_VERSION, BlrinferConfig, apply_records, layer_records
 from blrinfer.models.checkpoint.summary import summarize, uncompressed
-from blrinfer.models.embeddings import in_8_bits, swap_embeddings
 from blrinfer.models.experts import experts_in
 from blrinfer.models.layers import tensor_bytes
 from blrinfer.models.linear import CompressedLinear
@@ -22,7 +21,7 @@ from blrinfer.models.streaming import StreamedModel
 
 class Result:
     def __init__(self, source: StreamedModel, scratch: Scratch) -> None:
-        self._source, self._scratch, self._embeddings = source, scratch, FLOAT.name
+        self._source, self._scratch, self.embeddings = source, scratch, FLOAT.name
         self._steps: dict[str, str] = {}  # the step that holds each new tensor
         self._reordered: dict[str, Any] = {}
         self.model = source.variant(self._read)
@@ -31,16 +30,6 @@ class Result:
         return (
             self._scratch.load(self._steps[name])["tensors"][name] if name in self._steps else self._source.read(name)
         )
-
-    def quantize_embeddings(self) -> None:
-        model, rounded, self._embeddings = self.model.meta_model, {}, "int8"
-        old = [layer.weight for layer in (model.get_input_embeddings(), model.get_output_embeddings())]
-        swap_embeddings(model)
-        for weight, layer in zip(old, (model.get_input_embeddings(), model.get_output_embeddings()), strict=True):
-            if id(weight) not in rounded:
-                levels, scales = in_8_bits(weight)
-                rounded[id(weight)] = nn.Parameter(levels, False), scales
-            layer.weight, layer.scales = rounded[id(weight)][0], nn.Parameter(rounded[id(weight)][1].clone())
 
     def save_block(
         self, run: Conversion, index: int, layers: Mapping[str, nn.Module], mlps: list[NeuronOrder], spare: Any
@@ -76,6 +65,7 @@ class Result:
             "structure": config.structure,
             "grid": config.grid and str(config.grid),
             "factor_dtype": config.factor_dtype,
+            "embedding_dtype": self.embeddings,
             "max_size": config.max_size,
             "seed": config.seed,
             "calibration": source_name(config.calibration),
@@ -84,7 +74,7 @@ class Result:
             "uncompressed": uncompressed(model),
             **figures,
         }
-        forms = {"embeddings": self._embeddings, "experts": "split" if experts_in(model) else "stacked"}
+        forms = {"embeddings": self.embeddings, "experts": "split" if experts_in(model) else "stacked"}
         layers = layer_records(model)
         return BlrinferConfig(
             format_version=FORMAT_VERSION, layers=layers, reordered=self._reordered, report=report, **forms

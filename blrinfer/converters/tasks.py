@@ -19,6 +19,7 @@ from blrinfer.eval.images import classify
 from blrinfer.eval.perplexity import evaluate_within
 from blrinfer.eval.scores import ROWS_AT_ONCE, output_error
 from blrinfer.models.adapter import ModelAdapter, WholeModelAdapter, family_of, obstacle_to_blockwise, require_blockwise
+from blrinfer.models.embeddings import EMBEDDING_BITS
 from blrinfer.models.layers import check_tokens
 from blrinfer.models.streaming import StreamedModel
 
@@ -171,6 +172,6 @@ def task_type(model: nn.Module, config: Config, examples: Any) -> type[Task]:
         kind = Task if kind is LanguageModeling else kind
     if kind is not LanguageModeling and config.seq_len is not None:
         raise BlrinferError(f"{option('seq_len')} is for a language model that calibrates on text")
-    if family != "language" and config.embedding_dtype == "int8":
+    if family != "language" and config.embedding_dtype in EMBEDDING_BITS:
         raise BlrinferError(f"{option('embedding_dtype')} is for language models")
     return kind

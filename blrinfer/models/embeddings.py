@@ -1,73 +1,139 @@
-"""Embeddings and a head in 8 bits, with one scale for each token's row. A tied pair still shares its `weight`."""
+"""Quantized embeddings and heads, with one scale for each token's row. A tied pair still shares its `weight`.
 
+In int8 a row is its levels times its scale. In fewer bits the levels are packed, and that product is then rotated by
+Hadamard blocks and multiplied by `channel_scales`. The head applies those two steps to its input instead.
+"""
+
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from blrinfer.errors import BlrinferError, option
+from blrinfer.formats.rotated import rotate
+
+EMBEDDING_BITS = {"int8": 8, "int6": 6, "int5": 5, "int4": 4}
 
 _VALUES_AT_ONCE = 2**24
+_LEAST_ROTATION, _MOST_ROTATION = 32, 128  # packed rows are padded to a multiple of the first
 
 
-def _row_chunks(matrix: Tensor) -> tuple[Tensor, ...]:
-    return matrix.split(max(1, _VALUES_AT_ONCE // matrix.shape[1]))
+def row_chunks(rows: int, width: int) -> list[slice]:
+    """Cut a matrix's rows into parts that are small enough to hold in floating point."""
+    step = max(1, _VALUES_AT_ONCE // width)
+    return [slice(start, min(rows, start + step)) for start in range(0, rows, step)]
 
 
-def in_8_bits(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Quantize [vocabulary, hidden] by each row's absmax, to int8 codes and scales [vocabulary] of its dtype."""
-    scales = torch.cat([part.abs().amax(1).float() / 127 for part in _row_chunks(weight)]).to(weight.dtype)
-    codes, divisors = torch.empty_like(weight, dtype=torch.int8), torch.where(scales > 0, scales, 1).float()
-    rows = len(_row_chunks(weight)[0])
-    for part, divisor, out in zip(_row_chunks(weight), divisors.split(rows), _row_chunks(codes), strict=True):
-        out.copy_((part / divisor[:, None]).round().clamp(-128, 127))
-    return codes, scales
+def _pack_fields(fields: Tensor, bits: int) -> Tensor:
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=fields.device)
+    return (fields.unflatten(-1, (-1, len(shifts))) << shifts).sum(-1, dtype=torch.uint8)
 
 
-class _Int8Rows(nn.Module):
-    """The int8 codes and row scales for a dense module's weight, created on the meta device."""
+def _unpack_fields(packed: Tensor, bits: int) -> Tensor:
+    return torch.stack([packed >> shift & (2**bits - 1) for shift in range(0, 8, bits)], -1).flatten(-2)
 
-    def __init__(self, dense: Any) -> None:
+
+def pack(levels: Tensor, bits: int) -> Tensor:
+    """Pack odd levels [..., width] into uint8 [..., width * bits / 8]: the codes' low four bits, and then the rest."""
+    codes = ((levels + (2**bits - 1)) // 2).to(torch.uint8)
+    low = _pack_fields(codes & 15, 4)
+    return low if bits == 4 else torch.cat([low, _pack_fields(codes >> 4, bits - 4)], -1)
+
+
+def unpack(packed: Tensor, bits: int) -> Tensor:
+    """Undo `pack`, to int8 levels."""
+    low = packed.shape[-1] * 4 // bits
+    codes = _unpack_fields(packed[..., :low], 4)
+    if bits > 4:
+        codes = codes | _unpack_fields(packed[..., low:], bits - 4) << 4
+    return codes.to(torch.int8) * 2 - (2**bits - 1)
+
+
+class QuantizedRows(nn.Module):
+    """The codes and scales for a dense module's weight [vocabulary, width], created on the meta device."""
+
+    def __init__(self, dense: Any, storage: str) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty_like(dense.weight, dtype=torch.int8, device="meta"), False)
-        self.scales = nn.Parameter(dense.weight.new_empty(len(dense.weight), device="meta"))
+        self.bits, (rows, self.width) = EMBEDDING_BITS[storage], dense.weight.shape
+        self.packed = self.bits < 8
+        self.padded_width = self.width + (-self.width % _LEAST_ROTATION if self.packed else 0)
+        self.rotation = math.gcd(self.padded_width, _MOST_ROTATION)
+        dtype = torch.uint8 if self.packed else torch.int8
+        codes = torch.empty(rows, self.padded_width * self.bits // 8, dtype=dtype, device="meta")
+        self.weight = nn.Parameter(codes, False)
+        self.scales = nn.Parameter(dense.weight.new_empty(rows, device="meta"))
+        if self.packed:
+            self.channel_scales = nn.Parameter(dense.weight.new_empty(self.width, device="meta"))
+
+    def rotated(self, x: Tensor) -> Tensor:
+        """Pad and rotate x [..., width], to the float32 [..., padded_width] that packed levels are in."""
+        return rotate(pad(x.float(), (0, self.padded_width - self.width)), self.rotation)
+
+    def _scaled_levels(self, index: Tensor | slice) -> Tensor:
+        codes = self.weight[index]
+        return (unpack(codes, self.bits) if self.packed else codes) * self.scales[index][..., None]
+
+    def decode(self, index: Tensor | slice) -> Tensor:
+        """Return these rows of the matrix, and decode no others."""
+        rows = self._scaled_levels(index)
+        if not self.packed:
+            return rows
+        return (rotate(rows.float(), self.rotation)[..., : self.width] * self.channel_scales).to(rows.dtype)
+
+    def to_dense(self) -> Tensor:
+        return torch.cat([self.decode(part) for part in row_chunks(len(self.weight), self.width)])
 
 
-class Int8Embedding(_Int8Rows):
-    def __init__(self, dense: Any) -> None:
-        super().__init__(dense)
+class QuantizedEmbedding(QuantizedRows):
+    def __init__(self, dense: Any, storage: str) -> None:
+        super().__init__(dense, storage)
         self.num_embeddings, self.embedding_dim = dense.weight.shape
         self.padding_idx = dense.padding_idx
         self._factor = getattr(dense, "scalar_embed_scale", None)  # Gemma's embeddings multiply their rows
         if type(dense).forward is not nn.Embedding.forward and self._factor is None:
             advice = f"pass {option('embedding_dtype', 'float')}"
-            raise BlrinferError(f"a {type(dense).__name__} cannot be stored in 8 bits; {advice}")
+            raise BlrinferError(f"a {type(dense).__name__} cannot be stored in {self.bits} bits; {advice}")
 
     def forward(self, tokens: Tensor) -> Tensor:
-        rows = self.weight[tokens] * self.scales[tokens][..., None]
+        rows = self.decode(tokens)
         return rows if self._factor is None else rows * rows.new_full((), self._factor)
 
 
-class Int8Head(_Int8Rows):
-    def __init__(self, dense: Any) -> None:
-        super().__init__(dense)
+class QuantizedHead(QuantizedRows):
+    def __init__(self, dense: Any, storage: str) -> None:
+        super().__init__(dense, storage)
         self.out_features, self.in_features = dense.weight.shape
         self.bias = dense.bias
 
     def forward(self, x: Tensor) -> Tensor:
         """Return the logits, dequantizing one chunk of rows at a time to save memory."""
-        parts, logits = _row_chunks(self.weight), x.new_empty(*x.shape[:-1], self.out_features)
-        for number, (codes, scales) in enumerate(zip(parts, self.scales.split(len(parts[0])), strict=True)):
-            logits.narrow(-1, number * len(parts[0]), len(codes)).copy_(x @ (codes * scales[:, None]).T)
+        if not x.is_floating_point():
+            advice = f"compress it with {option('embedding_dtype', 'float')}"
+            raise BlrinferError(f"this model casts its hidden state to the type of its head's codes; {advice}")
+        logits = x.new_empty(*x.shape[:-1], self.out_features)
+        if self.packed:
+            x = self.rotated(x.float() * self.channel_scales).to(x.dtype)
+        for part in row_chunks(self.out_features, self.width):
+            logits[..., part] = x @ self._scaled_levels(part).T
         return logits if self.bias is None else logits + self.bias
 
 
-def swap_embeddings(model: Any) -> None:
-    """Replace the model's embeddings and head with 8-bit modules on the meta device."""
+def quantized_ends(model: Any, storage: str) -> dict[Any, QuantizedRows]:
+    """Map the model's embeddings, and its head if it has one, to quantized modules on the meta device."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    names, new = {module: name for name, module in model.named_modules()}, Int8Embedding(embedding)
-    model.set_submodule(names[embedding], new)
+    ends: dict[Any, QuantizedRows] = {embedding: QuantizedEmbedding(embedding, storage)}
     if head is not None:
-        model.set_submodule(names[head], new_head := Int8Head(head))
+        ends[head] = QuantizedHead(head, storage)
         if head.weight is embedding.weight:
-            new_head.weight = new.weight
+            ends[head].weight = ends[embedding].weight
+    return ends
+
+
+def swap_embeddings(model: Any, storage: str) -> dict[Any, QuantizedRows]:
+    """Put `quantized_ends` into the model, and return them."""
+    names, ends = {module: name for name, module in model.named_modules()}, quantized_ends(model, storage)
+    for dense, quantized in ends.items():
+        model.set_submodule(names[dense], quantized)
+    return ends

@@ -157,7 +157,7 @@ def test_bench_names_the_back_end(run, checkpoint):
         ("compress {dense} -o {new} --scratch-dir {text}", "cannot write to"),
         ("compress {dense} -o {new} --scratch-dir {new}/work", "inside the output"),
         ("compress {dense} -o {new} --max-size 5", "such as 8GB"),
-        ("compress {dense} -o {new} --embedding-dtype int4", "auto, float, int8"),
+        ("compress {dense} -o {new} --embedding-dtype int3", "auto, float, int8, int6, int5, int4"),
         ("export {dense} -o {new}", "not a blrinfer checkpoint"),
         ("export {small} -o {small} --overwrite", "holds the source"),
         ("eval {small} --limit 3", "are for --tasks"),

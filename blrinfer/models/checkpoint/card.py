@@ -13,7 +13,16 @@ from blrinfer.sizes import size
 
 CARD = "README.md"
 _MARK = "<!-- blrinfer writes this card again at each save. Remove this line to keep your changes. -->"
-_SETTINGS = ("structure", "grid", "factor_dtype", "max_size", "seed", "calibration", "calibration_windows")
+_SETTINGS = (
+    "structure",
+    "grid",
+    "factor_dtype",
+    "embedding_dtype",
+    "max_size",
+    "seed",
+    "calibration",
+    "calibration_windows",
+)
 
 
 def _escape(value: object) -> str:

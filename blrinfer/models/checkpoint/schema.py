@@ -10,7 +10,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from blrinfer.errors import BlrinferError, CheckpointError
 from blrinfer.formats.codecs import CODECS, FLOAT
 from blrinfer.formats.weight import STRUCTURES, Weight
-from blrinfer.models.embeddings import swap_embeddings
+from blrinfer.models.embeddings import EMBEDDING_BITS, swap_embeddings
 from blrinfer.models.experts import split_experts
 from blrinfer.models.layers import (
     NEURON_ORDER,
@@ -120,7 +120,7 @@ class BlrinferConfig(QuantizationConfigMixin):
         self.layers: dict[str, Any] = fields["layers"]
         self.reordered: dict[str, Any] = fields["reordered"]
         self.embeddings: str = fields.get("embeddings", FLOAT.name)
-        check_known("the embeddings have storage", self.embeddings, (FLOAT.name, "int8"))
+        check_known("the embeddings have storage", self.embeddings, (FLOAT.name, *EMBEDDING_BITS))
         self.experts: str = fields.get("experts", "stacked")
         check_known("the experts are", self.experts, ("stacked", "split"))
         self.report: dict[str, Any] = fields["report"]
@@ -131,4 +131,4 @@ class BlrinferConfig(QuantizationConfigMixin):
             split_experts(model)
         apply_records(model, self.layers, self.reordered)
         if self.embeddings != FLOAT.name:
-            swap_embeddings(model)
+            swap_embeddings(model, self.embeddings)
