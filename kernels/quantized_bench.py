@@ -26,6 +26,7 @@ from workbench.results import machine, write_results
 from workbench.synthetic import random_weight
 
 DTYPE, DEVICE = torch.bfloat16, torch.device("cuda", 0)
+STORAGES = [name for name, codec in CODECS.items() if not codec.searched]
 
 
 def layer_in(layout: TLRLayout, storage: str) -> CompressedLinear:
@@ -35,7 +36,7 @@ def layer_in(layout: TLRLayout, storage: str) -> CompressedLinear:
 def measure(layout: TLRLayout, tokens: int) -> dict[str, float]:
     """Microseconds a call, with enough weights and inputs in each graph to keep the L2 cache cold."""
     random, graphs, counts = partial(torch.randn, dtype=DTYPE, device=DEVICE), {}, {}
-    for name in ("dense", *CODECS):
+    for name in ("dense", *STORAGES):
         size = layout.values * CODECS.get(name, FLOAT).bytes_per_value(DTYPE.itemsize)
         counts[name] = copies_for(size + 2 * tokens * sum(layout.shape))
         inputs = [random(tokens, layout.shape[1]) for _ in range(counts[name])]
@@ -63,7 +64,7 @@ def main() -> None:
         times = [measure(layout_of(shape, grid, 0.5), tokens) for shape in LLAMA_3_8B]
         for (height, width), found in zip(LLAMA_3_8B, times, strict=True):
             rows.append({"grid": grid, "layer": f"{width}->{height}", "tokens": tokens, "microseconds": found})
-        gains = {name: statistics.geometric_mean(t["dense"] / t[name] for t in times) for name in CODECS}
+        gains = {name: statistics.geometric_mean(t["dense"] / t[name] for t in times) for name in STORAGES}
         print(f"{grid:10}{tokens:6}" + "".join(f"{name:>8} {gain:.2f}" for name, gain in gains.items()), flush=True)
         if args.out:
             write_results(args.out, machine(), rows)

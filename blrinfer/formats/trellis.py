@@ -26,7 +26,7 @@ BLOCK = 16
 BITS = range(1, 7)
 STATE_BITS = range(8, 17)
 
-_CPU_CHUNK, _GPU_CHUNK = 2**17, 2**21  # values decoded at a time: the temporaries of the first fit in a core's cache
+_CPU_CHUNK, _GPU_CHUNK = 2**18, 2**22  # values decoded at a time, which bounds the temporaries
 
 Symbols = tuple[Tensor, Tensor | None] | None  # a tile's outer and inner panels
 
@@ -59,15 +59,23 @@ def _pack(symbols: Tensor, bits: int) -> Tensor:
     return words.view(torch.uint8).view(-1, 8)[:, :bits].flatten()
 
 
-def _unpack(blocks: Tensor, state_bits: int, dtype: torch.dtype) -> Tensor:
-    """Return the levels [16 * rows, 16 * columns] of blocks [rows, columns, 32 * bits]."""
-    rows, columns, bits = *blocks.shape[:2], blocks.shape[2] // 32
-    # The states of eight symbols lie within the 64 bits that start at the first.
-    windows = torch.cat([blocks, blocks[..., :8]], 2).unfold(2, 8, bits)[:, :, :32]
-    words = windows.unflatten(2, (BLOCK, 2)).transpose(1, 2).reshape(-1).view(torch.int64)
-    # With the eight shifts outermost, every operation runs along long vectors.
-    states = (words >> torch.arange(0, 8 * bits, bits, device=blocks.device)[:, None]).to(torch.int32)
-    return _hash_(states.bitwise_and_(2**state_bits - 1)).to(dtype).T.reshape(BLOCK * rows, BLOCK * columns)
+def _unpack(blocks: Tensor, state_bits: int) -> Tensor:
+    """Return the int32 levels [16 * rows, 2 * columns, 8] of blocks [rows, columns, 32 * bits].
+
+    The states of eight symbols lie within the 64 bits that start at the first. Torch is slow along short axes, so the
+    columns stay innermost until the end.
+    """
+    bits = blocks.shape[2] // 32
+    words = blocks.clone().view(torch.int64).mT.contiguous()
+    starts = torch.arange(0, 256 * bits, 8 * bits, device=blocks.device)
+    at, shift = starts // 64, starts[:, None] % 64
+    low = (words.index_select(1, at) >> shift) & ~(-2 << (63 - shift))  # the mask clears copies of the sign
+    high = words.index_select(1, (at + 1) % (4 * bits)) << 1 << (63 - shift)
+    windows = torch.stack((low | high).view(-1, 2, blocks.shape[1]).unbind(1), 2).flatten(1)
+    states = windows.new_empty((8, *windows.shape), dtype=torch.int32)
+    for number in range(8):
+        states[number] = windows >> number * bits
+    return _hash_(states.bitwise_and_(2**state_bits - 1)).permute(1, 2, 0)
 
 
 class Panel(NamedTuple):
@@ -115,10 +123,10 @@ class TrellisFactor(Codec):
             blocks, step = panel.blocks(codes), max(1, chunk // (BLOCK * panel.columns))
             for top in range(0, panel.used_rows, step * BLOCK):
                 part = target[top : top + step * BLOCK]
-                found = _unpack(blocks[top // BLOCK :][:step], self.state_bits, values.dtype)
-                part.copy_(found[: len(part), : panel.used_columns])
+                found = _unpack(blocks[top // BLOCK :][:step], self.state_bits)
+                part.copy_(found.flatten(1)[: len(part), : panel.used_columns])
         if not self.matrices:
-            return values
+            return scales.clone()  # which is as empty as the values, and has a gradient
         parts = values.split([rows * columns for rows, columns in self.matrices])
         pairs = zip(parts, scales.split([rows for rows, _ in self.matrices]), self.matrices, strict=True)
         if torch.is_grad_enabled() and scales.requires_grad:

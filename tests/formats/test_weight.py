@@ -1,7 +1,7 @@
 """Every structure times every codec: records, slices and joins."""
 
 import json
-from itertools import pairwise
+from itertools import accumulate, pairwise, product
 
 import pytest
 import torch
@@ -14,7 +14,8 @@ from blrinfer.formats.codecs import CODECS
 from blrinfer.formats.layout import DenseLayout
 from blrinfer.formats.tlr import MonarchLayout
 from blrinfer.formats.weight import STRUCTURES, JoinedWeight, Weight, join, parse_key
-from tests.kernels.cases import ALIGNED, SMALL, layout, layouts
+from tests.kernels.cases import ALIGNED, SMALL, layout, layouts, rotated_layouts
+from workbench import synthetic
 from workbench.synthetic import random_matrix
 
 sides = st.integers(1, 24)
@@ -30,11 +31,27 @@ LAYOUTS = {
     "tlr": layouts(),
     "monarch": st.builds(monarch, st.integers(1, 4), st.integers(1, 4), sides, sides, sides, st.booleans()),
     "blast": st.builds(BlastLayout, st.integers(1, 4), st.integers(1, 4), sides, sides, st.integers(0, 9)),
+    "rotated": rotated_layouts(),
 }
+ROUNDED = [name for name, codec in CODECS.items() if not codec.searched]  # these store any structure
+PAIRS = [*product(STRUCTURES, ROUNDED), ("rotated", "trellis")]
+
+
+def edges_of(weight, dim):
+    """Every place at which the weight can be sliced."""
+    shape = weight.layout
+    if weight.codec.name == "trellis":
+        tiles = pairwise(accumulate((shape.heights, shape.widths)[dim], initial=0))
+        step = max(16, shape.rotation) if dim else 16
+        return [*(edge for start, stop in tiles for edge in range(start, stop, step)), weight.shape[dim]]
+    steps = len(shape.heights) if getattr(shape, "interleaved", False) else 1, getattr(shape, "rotation", 1)
+    return range(0, weight.shape[dim] + 1, steps[dim])
 
 
 def random_weight(shape, codec):
     """Padding is zero, as a layout requires. Float64 makes the products of a slice those of the whole."""
+    if shape.kind == "rotated":
+        return synthetic.random_weight(shape, torch.float64, "cpu", CODECS[codec])
     if hasattr(shape, "tiles"):
         factors = random_matrix(shape, torch.float64, "cpu")[1:]
     else:
@@ -48,19 +65,18 @@ def assert_same(actual, expected):
 
 def test_every_structure_is_drawn():
     assert LAYOUTS.keys() == STRUCTURES.keys()
+    assert {codec for _, codec in PAIRS} == CODECS.keys()
 
 
-@pytest.mark.parametrize("codec", CODECS)
-@pytest.mark.parametrize("structure", STRUCTURES)
+@pytest.mark.parametrize(("structure", "codec"), PAIRS)
 @settings(max_examples=25)
 @given(data=st.data())
 def test_slicing_then_joining_gives_back_the_weight(structure, codec, data):
     weight = random_weight(data.draw(LAYOUTS[structure]), codec)
     dense, spans = weight.to_dense(), []
-    steps = len(weight.layout.heights) if getattr(weight.layout, "interleaved", False) else 1, 1
-    for length, step in zip(weight.shape, steps, strict=True):
-        edges = data.draw(st.sets(st.integers(0, length // step), max_size=3))
-        spans.append(list(pairwise(sorted({0, length, *(edge * step for edge in edges)}))))
+    for dim, length in enumerate(weight.shape):
+        edges = data.draw(st.sets(st.sampled_from(edges_of(weight, dim)), max_size=3))
+        spans.append(list(pairwise(sorted({0, length, *edges}))))
     parts = [weight.slice(0, *span) for span in spans[0]]
     assert all(type(part.codec) is type(weight.codec) and parse_key(part.key) == part[:2] for part in parts)
     joined = join(parts)
@@ -71,7 +87,7 @@ def test_slicing_then_joining_gives_back_the_weight(structure, codec, data):
     assert_same(torch.cat([joined.slice(0, *span).to_dense() for span in spans[0]]), dense)
 
 
-@pytest.mark.parametrize("codec", CODECS)
+@pytest.mark.parametrize("codec", ROUNDED)
 @pytest.mark.parametrize("name", ALIGNED)
 def test_slices_at_the_edges_of_tiles_store_nothing_twice_and_merge_again(name, codec):
     weight = random_weight(ALIGNED[name], codec)
@@ -100,8 +116,7 @@ def test_members_of_any_mix_join():
     assert_same(joined.to_dense(), torch.cat([member.to_dense() for member in members]))
 
 
-@pytest.mark.parametrize("codec", CODECS)
-@pytest.mark.parametrize("structure", ["tlr", "monarch", "blast"])
+@pytest.mark.parametrize(("structure", "codec"), [pair for pair in PAIRS if pair[0] != "dense"])
 @settings(max_examples=10)
 @given(data=st.data())
 def test_a_record_gives_the_shapes_of_the_tensors(structure, codec, data):
@@ -114,7 +129,7 @@ def test_a_record_gives_the_shapes_of_the_tensors(structure, codec, data):
 
 
 @pytest.mark.parametrize("count", [0, 1, 130, 2560])
-@pytest.mark.parametrize("codec", CODECS.values(), ids=CODECS)
+@pytest.mark.parametrize("codec", [CODECS[name] for name in ROUNDED], ids=ROUNDED)
 def test_a_codec_has_its_size_and_about_its_error(codec, count):
     values = torch.randn(count)
     stored = codec.encode(values, torch.float32)

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from blrinfer.formats.blast import BlastLayout
 from blrinfer.formats.codecs import CODECS, FLOAT
+from blrinfer.formats.rotated import ROTATIONS, RotatedLayout, rotate
 from blrinfer.formats.tlr import TLRLayout
 from blrinfer.formats.weight import Weight
 from blrinfer.kernels import dispatch, ops
@@ -70,6 +71,31 @@ def layouts(draw, alignments=(1, 2, 8), most=40):
     return layout(heights, widths, ranks, pivots, side, alignment, interleaved)
 
 
+def rotated(heights, widths, ranks, rotation, alignment=16):
+    """A rank of None makes a dense tile."""
+    pivots = tuple(tuple(w if r is None else 0 for r, w in zip(row, widths, strict=True)) for row in ranks)
+    ranks = tuple(tuple(w if r is None else r for r, w in zip(row, widths, strict=True)) for row in ranks)
+    return RotatedLayout(tuple(heights), tuple(widths), ranks, pivots, alignment=alignment, rotation=rotation)
+
+
+ROTATED = {
+    "odd": rotated([20, 33], [23, 41], [[None, 5], [0, None]], 1, 1),
+    "padded": rotated([50, 16, 70], [40, 312], [[None, 21], [0, 0], [19, None]], 8),
+    "aligned": rotated([128, 192], [128, 448], [[64, None], [None, 128]], 64, 64),
+    "dense": rotated([72], [576], [[None]], 64, 64),
+    "empty": rotated([24], [32], [[0]], 32),
+}
+
+
+@st.composite
+def rotated_layouts(draw):
+    rotation = draw(st.sampled_from(ROTATIONS))
+    heights = draw(st.lists(st.integers(1, 50), min_size=1, max_size=3))
+    widths = [rotation * n for n in draw(st.lists(st.integers(1, max(2, 50 // rotation)), min_size=1, max_size=3))]
+    ranks = [[draw(st.none() | st.integers(0, min(height, width))) for width in widths] for height in heights]
+    return rotated(heights, widths, ranks, rotation, draw(st.sampled_from([1, 8, 16, 64])))
+
+
 def relative_error(actual, expected):
     return ((actual.double() - expected).norm() / expected.norm().clamp_min(1e-30)).item()
 
@@ -104,7 +130,9 @@ class Case:
     def run_layer(self, x, kernel):
         """Run into buffers of NaN, so that a column that is not written, or is read too soon, shows."""
         buffers = [x.new_full((len(x), n), torch.nan) for n in (*self.plan.intermediates, self.layout.shape[0])]
-        kernel((x, *buffers), self.weight.stored if self.plan.encoded else self.tensors, self.bias, self.table)
+        factors = (self.weight.stored if self.plan.encoded else self.tensors)[: len(self.plan.factor_shapes)]
+        x = rotate(x * self.tensors[-1], self.plan.rotation) if self.plan.rotation else x
+        kernel((x, *buffers), factors, self.bias, self.table)
         return buffers[-1]
 
     def run_stages(self, x, first, second):

@@ -14,7 +14,7 @@ from blrinfer.kernels.backends import Card
 from blrinfer.kernels.gemm import program
 from blrinfer.kernels.launch import Launcher
 from blrinfer.kernels.plan import stages
-from tests.kernels.cases import ALIGNED, MONARCH, NARROW, SMALL, STORAGES, BlastCase, Case, CodeCase, layout
+from tests.kernels.cases import ALIGNED, MONARCH, NARROW, ROTATED, SMALL, STORAGES, BlastCase, Case, CodeCase, layout
 from tests.linalg.cases import random_tlr
 from workbench.synthetic import varied_layout
 
@@ -189,6 +189,16 @@ def test_blast_kernels_load_vectors_and_mix_on_tensor_cores(capability, monkeypa
     *decoding, mix = (kernel.asm["ptx"] for kernel in built)
     assert len(decoding) == 2 and "mma.sync" in mix and "st.global.v4" in mix
     assert all("ld.global.v4" in ptx and ("griddepcontrol.wait" in ptx) == (capability == 90) for ptx in decoding)
+
+
+@pytest.mark.parametrize(("capability", "dtype"), [(80, torch.float16), (90, torch.bfloat16)])
+@pytest.mark.parametrize("name", ["odd", "aligned"])
+def test_a_trellis_unpacks_in_one_launch_that_stores_whole_vectors(name, capability, dtype, monkeypatch):
+    built, case = compile_only(monkeypatch, capability), CodeCase(ROTATED[name], "trellis", dtype)
+    monkeypatch.setattr(backends, "card_of", lambda _: Card(capability // 10, 84))
+    dispatch._decoder(case.request(1, capability == 90), 0)(case.weight.stored[0], case.table)
+    (kernel,) = built
+    assert name == "odd" or ("st.global.v4" in kernel.asm["ptx"] and not kernel.metadata.shared)
 
 
 def test_interleaving_moves_whole_vectors(monkeypatch):

@@ -13,7 +13,7 @@ from blrinfer.kernels import backends, dispatch
 from blrinfer.kernels.backends import Card
 from blrinfer.kernels.dispatch import KERNELS
 from blrinfer.models.linear import CompressedLinear
-from tests.formats.test_weight import LAYOUTS
+from tests.formats.test_weight import LAYOUTS, PAIRS, ROUNDED, edges_of
 from tests.kernels.cases import ALIGNED, BLASTS, MONARCH, SMALL, Case, CodeCase
 from tests.kernels.test_quantized import check_on_a_gpu
 from workbench.synthetic import random_weight
@@ -38,24 +38,23 @@ def unknown_codec(monkeypatch):
     monkeypatch.setitem(CODECS, "reversed", Reversed(64))
 
 
-ALL_CODECS = [*CODECS, "reversed"]
+ALL_CODECS = [*ROUNDED, "reversed"]
 
 
 def leaves_of(case, x):
     return [tensor.requires_grad_() for tensor in (x, *case.tensors, case.bias) if tensor.is_floating_point()]
 
 
-@pytest.mark.parametrize("codec", ALL_CODECS)
-@pytest.mark.parametrize("structure", STRUCTURES)
+@pytest.mark.parametrize(("structure", "codec"), [*PAIRS, *((structure, "reversed") for structure in STRUCTURES)])
 @settings(max_examples=12)
 @given(data=st.data())
 def test_slices_and_joins_run_and_have_gradients(structure, codec, data):
     whole = random_weight(data.draw(LAYOUTS[structure]), torch.float64, "cpu", CODECS[codec])
     weights = [whole]
-    for dim, size in enumerate(whole.shape):
-        step = len(whole.layout.heights) if getattr(whole.layout, "interleaved", False) and not dim else 1
-        start = data.draw(st.integers(0, size // step - 1))
-        weights.append(whole.slice(dim, start * step, data.draw(st.integers(start + 1, size // step)) * step))
+    for dim in range(2):
+        edges = edges_of(whole, dim)
+        start = data.draw(st.integers(0, len(edges) - 2))
+        weights.append(whole.slice(dim, edges[start], edges[data.draw(st.integers(start + 1, len(edges) - 1))]))
     weights += getattr(joined := join(weights[:2]), "members", [joined])
     for weight in weights:
         case = Case(weight, torch.float64)

@@ -18,7 +18,8 @@ from blrinfer.kernels import backends, dispatch
 from blrinfer.kernels.backends import Card
 from blrinfer.kernels.gemm import program
 from blrinfer.kernels.tuning import PortableConfig
-from tests.kernels.cases import BLASTS, SMALL, STORAGES, BlastCase, Case, CodeCase, layout, layouts
+from tests.kernels.cases import BLASTS, ROTATED, SMALL, STORAGES, BlastCase, Case, CodeCase, layout, layouts
+from tests.kernels.test_trellis import check_unpacking, trellis_case
 from tests.linalg.cases import NAMED
 from workbench.synthetic import random_weight
 
@@ -103,6 +104,17 @@ if os.environ.get("TRITON_INTERPRET") == "1":
         unpacked = Unpacker(case.plan.codec, (size,), None)(factor)
         assert torch.equal(unpacked[:size], case.plan.codec.decode(factor, (size,)))
 
+    @pytest.mark.parametrize("name", ROTATED)
+    def test_unpacking_a_trellis(name, monkeypatch):
+        monkeypatch.setenv("BLRINFER_BACKEND", "triton-portable")
+        for module in (backends, dispatch):
+            monkeypatch.setattr(module, "card_of", lambda _: Card(8, 2))
+        for bits, state_bits in enumerate((8, 9, 12, 13, 15, 16), 1):
+            check_unpacking(trellis_case(ROTATED[name], bits, state_bits, torch.float16, "cpu"))
+        case = CodeCase(ROTATED[name], "trellis", torch.float16)
+        check_unpacking(case)
+        case.check(x := case.input(3), case(x))
+
     @pytest.mark.parametrize("codec", ["float", "int4"])
     @pytest.mark.parametrize("name", SLICES)
     def test_slices_on_the_kernels_that_are_chosen(name, codec, monkeypatch):
@@ -126,4 +138,5 @@ else:
         result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout[-5000:]
         count = 3 * len(SMALL) + 2 * len(NAMED) + 3 * len(BLASTS) + 5 * len(STORAGES) + 2 * len(SLICES) + 3
+        count += len(ROTATED)
         assert f"{count} passed" in result.stdout
