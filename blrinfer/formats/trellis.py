@@ -20,8 +20,8 @@ from blrinfer.formats.layout import Layout, overlaps, round_up
 from blrinfer.formats.rotated import RotatedLayout
 from blrinfer.formats.tlr import Table, Tile
 
-MULTIPLIER = 0x2F9D3A6B
-INCREMENT = 0
+MULTIPLIER = 0xA4AB4EED
+INCREMENT = 0xD69871BC
 BLOCK = 16
 BITS = range(1, 7)
 STATE_BITS = range(8, 17)

@@ -1,0 +1,130 @@
+"""Trellis-coded quantization of one matrix, with error feedback along both sides.
+
+The code is QTIP's (Tseng et al., 2024, arXiv:2406.11235), and the feedback is block LDLQ on both sides, as in YAQA.
+Feedback adds to the variance of what remains to be coded, and so to the error, until at low rates it diverges. So it
+is damped by the code's own distortion, and the scales allow for what is added.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from blrinfer.converters.methods.whitening import cholesky
+from blrinfer.formats.trellis import BLOCK, levels
+from blrinfer.kernels.viterbi.search import search
+
+# By bits, for unit Gaussians: the best RMS of the levels, and the squared error over its bound 4**-bits.
+_GAINS = (0.0, 0.87, 1.0, 1.08, 1.12, 1.15, 1.2)
+_EXCESS = (1.0, 1.10, 1.14, 1.18, 1.22, 1.26, 1.45)
+_MOST_GROWTH = 4.0  # of a row's variance. Levels are bounded, so errors then are too, whatever the feedback
+_DAMPING = 2.0  # times the distortion. At one bit it takes a third off the loss
+
+
+def distortion(bits: int) -> float:
+    """Return the code's squared error on unit Gaussians, with 14 bits of state."""
+    return _EXCESS[bits] * 4.0**-bits
+
+
+class Coded(NamedTuple):
+    symbols: Tensor  # uint8, padded to whole blocks
+    scales: Tensor  # [rows], in the model's type
+    values: Tensor  # float32: each level times its row's scale
+
+
+def _by_blocks(order: Tensor) -> Tensor:
+    return (order[:, None] * BLOCK + torch.arange(BLOCK, device=order.device)).flatten()
+
+
+class _Side:
+    """One side's damped moment, as `unit @ blocks @ unit.T` in an order whose last block is quantized first."""
+
+    def __init__(self, moment: Tensor, variances: Tensor, distortions: Tensor) -> None:
+        """`variances` are the channels', and `distortions` their blocks'. The costliest block goes first."""
+        count, extra, mean = len(moment), -len(moment) % BLOCK, moment.diagonal().mean().clamp_min(1e-30)
+        variances = pad(variances / variances.mean().clamp_min(1e-30), (0, extra)) + 1e-6
+        costs = pad(moment.diagonal(), (0, extra)) * variances
+        self.blocks = (costs.view(-1, BLOCK).sum(1) * distortions).argsort(stable=True)
+        self.order = order = _by_blocks(self.blocks)
+        moment, variances = pad(moment, (0, extra, 0, extra))[order[:, None], order].div_(mean), variances[order]
+        moment.diagonal().mul_(1 + 1e-5).add_(1e-6)
+        # A channel whose errors cost less than the usual noise would be fed more than it can hold, as in water-filling.
+        usual = (cholesky(moment).diagonal().square().float() * variances)[order < count].mean()
+        moment.diagonal().add_(_DAMPING * distortions[self.blocks].repeat_interleave(BLOCK) * usual / variances)
+        self._root = cholesky(moment).float()
+        own = self._root.view(len(self.blocks), BLOCK, -1, BLOCK).diagonal(0, 0, 2)
+        self.costs = own.square().sum((0, 1))  # of each block's errors, after feedback
+
+    def feedback(self) -> Tensor:
+        """Return `unit.T` as [blocks, BLOCK, channels]: what each block takes on of the errors of the others."""
+        root, count = vars(self).pop("_root"), len(self.blocks)
+        own = root.view(count, BLOCK, count, BLOCK).diagonal(0, 0, 2).permute(2, 1, 0)
+        return torch.linalg.solve_triangular(own, root.T.reshape(count, BLOCK, -1), upper=True).contiguous()
+
+
+def _variances_to_cover(variances: Tensor, costs: Tensor) -> Tensor:
+    """Return the variance to set each row's scale for, from those of its blocks and what an error costs in each.
+
+    Values beyond the code's range get large errors, so a row with a huge weight on a huge input must cover that weight.
+    The mean variance alone gives the few layers that have such rows up to a thousand times the loss.
+    """
+    return torch.maximum(variances.mean(1), 0.9 * (variances.square() @ (costs / costs.sum())).sqrt())
+
+
+def _row_variances(own: Tensor, above: Tensor, along: Tensor, distortions: Tensor) -> Tensor:
+    """Return the variance of what each row's search will be given: its own values, and the errors fed into it."""
+    variances = own
+    gains = above.flatten(0, 1).square() * along.square().sum(2).mean()
+    gains.diagonal().sub_(1)
+    for _ in range(8):
+        variances = (own + gains @ (distortions * variances)).clamp(max=_MOST_GROWTH * (own + own.median()))
+    return variances
+
+
+def quantize_matrix(
+    target: Tensor, left: Tensor, right: Tensor, bits: Tensor, state_bits: int, dtype: torch.dtype
+) -> Coded:
+    """Encode target [m, n], whose columns have one variance, so that tr(left E right Eᵀ) of the error E is small.
+
+    `bits` has an entry for each block. With both moments factored, the loss is a sum of squares, each of which
+    depends only on errors below and to the left. So a whole diagonal of blocks is searched at once.
+    """
+    (m, n), (high, wide), device = target.shape, bits.shape, target.device
+    distortions, gains = (torch.tensor(own, device=device)[bits] for own in ([*map(distortion, range(7))], _GAINS))
+    rows = _Side(left, target.square().mean(1), distortions.mean(1))
+    columns = _Side(right, target.new_ones(n), distortions.mean(0))
+    target = pad(target, (0, -n % BLOCK, 0, -m % BLOCK))[rows.order[:, None], columns.order]
+    # The columns now go in reverse, so that a diagonal's rows and columns are both slices.
+    reverse = _by_blocks(torch.arange(wide, device=device).flip(0))
+    target, above, along = target[:, reverse], rows.feedback(), columns.feedback().flip(0)[..., reverse]
+    bits = bits[rows.blocks[:, None], columns.blocks.flip(0)]
+
+    table = levels(state_bits).to(device).float()
+    distortions, gains = (own.mean(1)[rows.blocks].repeat_interleave(BLOCK) for own in (distortions, gains))
+    own = _variances_to_cover(target.view(-1, wide, BLOCK).square().mean(2), columns.costs.flip(0))
+    scales = _row_variances(own, above, along, distortions).sqrt() * gains / table.square().mean().sqrt()
+    scales = scales.to(dtype).float().view(high, BLOCK, 1)
+    inverses = torch.where(scales > 0, 1 / scales, 0)
+
+    errors, passed = torch.zeros_like(target).view(high, BLOCK, -1), target.new_zeros(wide, BLOCK, high * BLOCK)
+    states = torch.empty(high, BLOCK, wide, BLOCK, dtype=torch.int32, device=device)
+    for offset in range(1 - high, wide):
+        top, first = max(0, -offset), max(0, offset)
+        down, across = slice(top, top + (count := min(high - top, wide - first))), slice(first, first + count)
+        done, below = slice(BLOCK * across.stop), slice(BLOCK * top, None)
+        wanted, error, state = (
+            own.view(high, BLOCK, wide, BLOCK).diagonal(offset, 0, 2).permute(2, 0, 1)
+            for own in (target, errors, states)
+        )
+        fed = torch.baddbmm(wanted, errors[down, :, done], along[across, :, done].mT)
+        given = torch.baddbmm(fed, above[down, :, below], passed[across, :, below].mT) * inverses[down]
+        found = search(given.view(count, -1), bits.diagonal(offset), table).view_as(given)
+        state.copy_(found)
+        torch.sub(wanted, value := table[found] * scales[down], out=error)
+        torch.sub(fed, value, out=passed.view(wide, BLOCK, high, BLOCK).diagonal(-offset, 0, 2).permute(2, 1, 0))
+
+    symbols = (states & ((1 << bits) - 1)[:, None, :, None]).to(torch.uint8).view_as(target)
+    back = rows.order.argsort()[:, None], columns.order[reverse].argsort()
+    values = (table[states].view(high, BLOCK, -1) * scales).view_as(target)[back]
+    return Coded(symbols[back], scales.flatten()[back[0][:m, 0]].to(dtype), values[:m])
