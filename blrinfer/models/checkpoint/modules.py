@@ -50,7 +50,9 @@ def _write(model: Any, folder: Path) -> None:
     config = json.loads(model.to_json_string()) if is_dit(model) else {"_class_name": type(model).__name__}
     config.pop("_name_or_path", None)
     config["linear_layers"] = {name: source_shape_of(layer) for name, layer in target_layers(model).items()}
-    config["dtype"] = str(next(model.parameters()).dtype).removeprefix("torch.")
+    config["dtype"] = str(next(own.dtype for own in model.parameters() if own.is_floating_point())).removeprefix(
+        "torch."
+    )
     config["quantization_config"] = model.quantization_config.to_dict()
     tensors = {names[0]: tensor.detach().to("cpu", copy=True).contiguous() for names, tensor in _names_by_tensor(model)}
     save_file(tensors, folder / _WEIGHTS, header_for(tensors))
