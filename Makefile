@@ -20,7 +20,7 @@ lint: $(VENV)/installed
 
 # Without a GPU it calibrates on less text than the default, to end in about ten minutes on two slow cores.
 demo: $(VENV)/installed
-	$(BIN)/blrinfer compress $(DEMO_MODEL) -o demo-model --overwrite \
+	$(BIN)/blrinfer compress $(DEMO_MODEL) --bits 4 -o demo-model --overwrite \
 		$$($(BIN)/python -c "import torch; torch.cuda.is_available() or print('--samples 48 --seq-len 128')")
 	$(BIN)/blrinfer generate demo-model --chat --prompt "What is gravity?" --max-new-tokens 60
 

@@ -19,6 +19,9 @@ def compress(
     keep: Annotated[
         str | None, Option(metavar="SHARE", help="The share of the blocks' linear weights to store. Default: 0.8.")
     ] = None,
+    bits: Annotated[
+        float | None, Option(help="Make the best model at this many bits a weight, from 1 to 16. --keep is then a cap.")
+    ] = None,
     structure: Annotated[
         str | None, Option(help="auto (pivoted tiles, the default), tlr, lowrank, monarch or blast.")
     ] = None,
@@ -33,7 +36,7 @@ def compress(
     recipe: Annotated[Path | None, Option(help="A TOML file with a structure, a grid, exclusions or ranks.")] = None,
     overwrite: Overwrite = False,
     factor_dtype: Annotated[
-        str, Option(help="int8, fp8, int4, or auto: the model's type, or with --max-size the best for each layer.")
+        str, Option(help="int8, fp8, int4, or auto: the model's type, or the best under --bits and --max-size.")
     ] = "auto",
     embedding_dtype: Annotated[
         str, Option(help="int8, int6, int5, int4, float, or auto: what suits --max-size, and else float.")
@@ -57,6 +60,7 @@ def compress(
 
     windows = {"calibration": calibration, "samples": samples, "seq_len": seq_len, "seed": seed}
     sizes = {
+        "bits": bits,
         "factor_dtype": factor_dtype,
         "embedding_dtype": embedding_dtype,
         "max_size": parse_size(max_size, "--max-size"),
@@ -76,7 +80,7 @@ def compress(
         _print_estimate(report, config)
     else:
         _print_report(output, report)
-    if all(flag is None for flag in (keep, max_size, recipe)) and factor_dtype == "auto":
+    if all(flag is None for flag in (keep, bits, max_size, recipe)) and factor_dtype == "auto":
         say("No size was given, so keep is 0.8. To save memory, try --bits 4: a quarter of 16-bit weights' bytes.")
 
 
@@ -84,7 +88,7 @@ def _print_estimate(found: dict[str, Any], config: Any) -> None:
     minutes, on_device = max(1, round(found["seconds"] / 60)), found["device_bytes"]
     table(
         [
-            *share_rows(found, "at most " * bool(config.max_size)),
+            *share_rows(found, "at most " * config.counts_bytes),
             ("Embeddings", found["embedding_dtype"]),
             ("Size", f"{size(found['dense_bytes'])} -> {size(found['bytes'])}, embeddings included"),
             ("GPU memory", "none, on the CPU" if on_device is None else f"{size(on_device)} at the least"),

@@ -1,5 +1,6 @@
 """The converter's two entrances: `blrinfer.compress`, which returns a model, and the command, which writes one."""
 
+import numbers
 import operator
 import os
 from pathlib import Path
@@ -27,6 +28,7 @@ def compress(
     model: Source | nn.Module,
     keep: float | str | None = None,
     *,
+    bits: float | None = None,
     structure: str | None = None,
     grid: str | None = None,
     calibration: str | os.PathLike[str] = "self",
@@ -50,6 +52,8 @@ def compress(
     Args:
         model: A hub id, a folder or a module.
         keep: The share of the blocks' linear weights to store, as 0.8 or "80%": by default 0.8.
+        bits: What those layers may store for each of their weights, from 1 to 16. Each tile's rank and precision are
+            then chosen together, and keep has no default: it is a cap on the arithmetic.
         structure: "auto", the default, for pivoted tiles on the grid that suits each layer; plain "tlr" or
             "lowrank"; "monarch" or "blast".
         grid: "strips:N" or "ROWSxCOLS", for every layer. By default the MLP is cut into strips, and Monarch and
@@ -66,8 +70,8 @@ def compress(
         recipe: A TOML file with a structure, a grid, layers to leave out, or ranks. Arguments override it.
         example_inputs: What any other module calibrates on: a tensor, a tuple of arguments or a dict of keywords,
             or a list of such batches.
-        factor_dtype: "int8", "fp8" or "int4" for every layer. "auto" is the model's own type, or with `max_size`
-            the best for each layer.
+        factor_dtype: "int8", "fp8" or "int4" for every layer. "auto" is the model's own type, or with `bits` or
+            `max_size` the best for each layer.
         embedding_dtype: "int8", "int6", "int5" or "int4" for the embeddings and the head, or "float". With a
             `max_size` under nine tenths of the source, "auto" is the integer type that suits it, and else float.
         max_size: A cap on all the checkpoint's files, in bytes or as "5GB". Then keep has no default, and is a cap.
@@ -84,6 +88,8 @@ def compress(
         raise BlrinferError(
             f"calibration takes a name or a path, and was given a {type(calibration).__name__}; save texts to a file"
         )
+    if bits is not None and (isinstance(bits, bool) or not isinstance(bits, numbers.Real)):
+        raise BlrinferError(f"bits takes a number such as 4 or 2.5, and {bits!r} was given")
     if not isinstance(grid, str | None):
         raise BlrinferError(f'grid takes a string such as "strips:4" or "4x4", and {grid!r} was given')
     if tokenizer is not None and not hasattr(tokenizer, "save_pretrained"):
@@ -99,6 +105,7 @@ def compress(
         **counts,
         calibration=os.fspath(calibration),
         seed=_whole(seed, "seed"),
+        bits=None if bits is None else float(bits),
         factor_dtype=factor_dtype,
         embedding_dtype=embedding_dtype,
         max_size=parse_size(max_size, "max_size"),

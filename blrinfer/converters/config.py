@@ -10,6 +10,8 @@ from blrinfer.formats.codecs import CODECS, FLOAT, Codec
 from blrinfer.formats.grid import Grid, Tiling
 from blrinfer.models.embeddings import EMBEDDING_BITS
 
+_UNPRUNED_BITS = 3  # from here up a coarser code costs less than lost neurons, so the survey saves itself their widths
+TRELLIS = CODECS["trellis"]
 STRUCTURE_CHOICES = ("auto", "tlr", "lowrank", "monarch", "blast")
 
 
@@ -29,6 +31,11 @@ class Method:
     reconstruction_rate: float = 0.045  # Adam's step, in units of the fit's RMS error
     hessian_damping: float = 0.01  # of the median diagonal, at the least
     fisher_damping: float = 0.1
+    state_bits: int = 14  # of the trellis code, where a GPU searches it
+    host_state_bits: int = 8  # elsewhere. Each bit more doubles the search
+    trained_below: float = 0.95  # the keep of a trellis-coded block, under which its tiles are reconstructed first
+    scale_epochs: int = 2  # of reconstruction after trellis coding, at most
+    scale_rate: float = 0.1  # Adam's step for a scale, in units of the code's relative RMS error
 
 
 @dataclass(frozen=True)
@@ -45,14 +52,22 @@ class Config:
     factor_dtype: str = "auto"
     embedding_dtype: str = "auto"
     max_size: int | None = None  # of all the checkpoint's files. With it, a keep of 1 is no cap
+    bits: float | None = None  # that the linear layers store for each of the source's weights. Likewise
 
     def __post_init__(self) -> None:
         if not 0 < self.keep <= 1:
             hint = f"; for {self.keep:g}%, pass {self.keep / 100:g}" if 1 < self.keep <= 100 else ""
             raise BlrinferError(f"{option('keep')} is a share above 0 and at most 1, and {self.keep:g} was given{hint}")
+        if self.bits is not None and not 1 <= self.bits <= 16:
+            raise BlrinferError(f"{option('bits')} is a number from 1 to 16, and {self.bits:g} was given")
+        if self.bits is not None and self.max_size is not None:
+            raise BlrinferError(f"{option('bits')} and {option('max_size')} both set the size; drop one")
         choices = {
             "structure": STRUCTURE_CHOICES,
-            "factor_dtype": ("auto", *(name for name, codec in CODECS.items() if codec.quantized)),
+            "factor_dtype": (
+                "auto",
+                *(name for name, codec in CODECS.items() if codec.quantized and not codec.searched),
+            ),
             "embedding_dtype": ("auto", FLOAT.name, *EMBEDDING_BITS),
         }
         for name, known in choices.items():
@@ -62,10 +77,12 @@ class Config:
             raise BlrinferError(f"the lowrank structure has one tile a layer; drop {option('grid')}, or choose tlr")
         check_counts(self, samples=1)
         if self.structure == "blast" and self.codecs != [FLOAT]:
-            dropped = f"{option('factor_dtype')} and {option('max_size')}"
+            dropped = f"{option('factor_dtype')}, {option('bits')} and {option('max_size')}"
             raise BlrinferError(f"BLAST's factors stay in the model's type; drop {dropped}")
-        if self.max_size is not None and not self.global_allocation:
-            raise BlrinferError(f"{option('max_size')} compares layers, so it needs calibration and no recipe's ranks")
+        if self.counts_bytes and not self.global_allocation:
+            raise BlrinferError(
+                f"{option(self.size_flag)} compares layers, so it needs calibration and no recipe's ranks"
+            )
 
     @classmethod
     def from_options(
@@ -80,7 +97,7 @@ class Config:
         chosen = Recipe() if recipe is None else Recipe.read(recipe)
         if keep is not None and chosen.ranks:
             raise BlrinferError(f"the recipe's ranks set the size; drop {option('keep')}")
-        default = cls.keep if more.get("max_size") is None else 1.0
+        default = cls.keep if more.get("max_size") is None and more.get("bits") is None else 1.0
         keep = next(share for share in (keep, chosen.keep, default) if share is not None)
         cut = None if (text := chosen.grid if grid is None else grid) is None else Grid.parse(text)
         structure = (chosen.structure or cls.structure) if structure is None else structure
@@ -90,7 +107,7 @@ class Config:
         """Return a layer's tiles. By default they are strips no shorter than the hidden size: finer ones fit worse."""
         default = {"lowrank": Grid(), "monarch": Grid(4, 4), "blast": Grid(4, 4)}.get(self.structure)
         strips = Grid(max(1, min(self.method.strips, max(height, width) // hidden_size)), strips=True)
-        return (self.grid or default or strips).over(height, width)
+        return (self.grid or default or strips).over(height, width, any(codec.searched for codec in self.codecs))
 
     def damped_for(self, rows: int, hidden_size: int, fisher_too: bool) -> "Config":
         """Return the config for statistics of that many rows. With few a channel, small eigenvalues are chance."""
@@ -103,7 +120,19 @@ class Config:
         """The codecs that a layer may take."""
         if self.factor_dtype != "auto":
             return [CODECS[self.factor_dtype]]
-        return [FLOAT] if self.max_size is None else [codec for codec in CODECS.values() if codec.automatic]
+        if not self.counts_bytes:
+            return [FLOAT]
+        codecs = [codec for codec in CODECS.values() if codec.automatic]
+        return codecs + [TRELLIS] * (self.structure not in ("monarch", "blast"))
+
+    @property
+    def counts_bytes(self) -> bool:
+        return self.max_size is not None or self.bits is not None
+
+    @property
+    def size_flag(self) -> str:
+        """The option that limits the bytes."""
+        return "max_size" if self.bits is None else "bits"
 
     @property
     def calibrates(self) -> bool:
@@ -111,7 +140,7 @@ class Config:
 
     @property
     def truncates(self) -> bool:
-        return self.keep < 1 or self.max_size is not None
+        return self.keep < 1 or self.counts_bytes
 
     @property
     def chooses_grid(self) -> bool:
@@ -125,6 +154,8 @@ class Config:
     @property
     def prunes(self) -> bool:
         """Whether MLPs may lose neurons, which takes drift correction to make up for them."""
+        if self.keep == 1 and (self.bits or 0) >= _UNPRUNED_BITS:
+            return False
         return self.chooses_grid and self.method.prune and self.global_allocation and self.method.correct_drift
 
 

@@ -21,9 +21,9 @@ from blrinfer.models.layers import target_layers, tensor_bytes, weight_of
 from blrinfer.models.memory import HOST
 from blrinfer.models.streaming import StreamedModel
 
-# The KL divergence that each type adds to SmolLM2-135M. Its blocks add 0.03 at 4 bits, times 3.9 for each bit less.
+# The KL divergence that each type adds to SmolLM2-135M. Its blocks add 0.017 at 4 bits, times 3.9 for each bit less.
 _DIVERGENCE = {"int8": 0.001, "int6": 0.0024, "int5": 0.0088, "int4": 0.032}
-_BLOCKS_AT_4_BITS, _GROWTH_A_BIT = 0.03, 3.9
+_BLOCKS_AT_4_BITS, _GROWTH_A_BIT = 0.017, 3.9
 _GAUSSIAN_SCALE = {4: 0.1676, 5: 0.0941, 6: 0.0520}  # half the step with the least squared error, for a unit Gaussian
 _CLIPS = (0.9, 1.0, 1.15, 1.4, 1.8)  # multiples of that to try for each row
 _DAMPING = 0.03  # of the Hessian's mean diagonal. It also bounds the error that tied embeddings get from the feedback

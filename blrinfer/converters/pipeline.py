@@ -29,12 +29,11 @@ def _allocate(run: Conversion, surveys: list[BlockSurvey], most_bytes: float) ->
     surveyed = {run.adapter.record_name(index, name) for index, own in enumerate(surveys) for name in own.wiring.names}
     others = [weight_of(layer) for name, layer in layers.items() if name not in surveyed]
     values = config.keep * sum(weight_of(layer).numel() for layer in layers.values()) - sum(map(torch.numel, others))
-    values = math.inf if config.keep == 1 and config.max_size else values
+    values = math.inf if config.keep == 1 and config.counts_bytes else values
     units = {(index, name): unit for index, own in enumerate(surveys) for name, unit in own.units.items()}
     sizes = {(index, name): size for index, own in enumerate(surveys) for name, size in own.sizes.items()}
-    return Budget(
-        units, (values, most_bytes - sum(weight.nbytes for weight in others)), config.global_allocation, sizes
-    )
+    limits = values, most_bytes - sum(weight.nbytes for weight in others)
+    return Budget(units, limits, config.global_allocation, sizes, config.size_flag)
 
 
 def _compress_blocks(run: Conversion, surveys: list[BlockSurvey], budget: Budget, result: Result) -> None:

@@ -67,13 +67,10 @@ def _recovered(run: Run, model: Any, teacher: StreamedModel, tokenizer: Any, con
     count = max(1, min(_STATISTICS_TOKENS // config.seq_len, wanted // 4) // processes.size) * processes.size
     batches = processes.shard(windows.calibration[torch.arange(count) % len(windows.calibration)]).to(device)
     before = measure(model)
-    student = Student(
-        run, model, batches.split(config.batch_size), _PRECISIONS[precision], config.gradient_checkpointing
-    )
+    options = _PRECISIONS[precision], config.gradient_checkpointing, before["kl_divergence"]
+    student = Student(run, model, batches.split(config.batch_size), *options)
     # Under a cap, each step reads the teacher's blocks one at a time.
-    fell = distil(
-        student, teacher.on(device, 0 if run.memory.capped else blocks), windows, config, before["kl_divergence"]
-    )
+    fell = distil(student, teacher.on(device, 0 if run.memory.capped else blocks), windows, config)
     result = student.stored(model) if fell else model
     del student
     if not fell or not (after := measure(result))["kl_divergence"] < before["kl_divergence"]:

@@ -2,6 +2,7 @@
 
 import math
 import tempfile
+from fractions import Fraction
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import torch
 from blrinfer.converters.calibration.sampling import HOST_CACHE_BYTES, sequence_bytes
 from blrinfer.converters.config import Config
 from blrinfer.converters.embeddings import embedding_savings
+from blrinfer.converters.recipe import Recipe
 from blrinfer.data.text import window_length
 from blrinfer.errors import BlrinferError, option
 from blrinfer.eval.perplexity import least_bytes
@@ -67,8 +69,20 @@ def preprocessor_bytes(preprocessor: Any) -> int:
         return sum(file.stat().st_size for file in Path(folder).rglob("*"))
 
 
+def _bytes_at(bits: float, model: Any, recipe: Recipe) -> int:
+    weights = {name: weight_of(layer) for name, layer in target_layers(model).items()}
+    count, excluded = sum(map(torch.numel, weights.values())), [w for n, w in weights.items() if not recipe.selects(n)]
+    if (least := 8 * sum(weight.nbytes for weight in excluded) / count) >= bits:
+        raise BlrinferError(
+            f"{option('bits')} is {bits:g}, and the layers that the recipe leaves dense take {least:.3g} alone"
+        )
+    return math.floor(Fraction(str(bits)) * count / 8)
+
+
 def bytes_for_layers(model: Any, preprocessor: Any, config: Config) -> float:
-    """Return what `max_size` leaves for the weights of the linear layers that keep counts."""
+    """Return what `bits` allows, or `max_size` leaves, for the weights of the linear layers that keep counts."""
+    if config.bits is not None:
+        return _bytes_at(config.bits, model, config.recipe)
     if config.max_size is None:
         return math.inf
     weights = [weight_of(layer) for layer in target_layers(model).values()]

@@ -67,6 +67,7 @@ class Result:
             "factor_dtype": config.factor_dtype,
             "embedding_dtype": self.embeddings,
             "max_size": config.max_size,
+            "max_bits": config.bits,
             "seed": config.seed,
             "calibration": source_name(config.calibration),
             "dense_bytes": tensor_bytes(source),

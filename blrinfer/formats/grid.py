@@ -1,5 +1,6 @@
 """Grids: how a matrix is cut into tiles, and what a tile of a given rank stores."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -39,11 +40,18 @@ class Grid:
     def __str__(self) -> str:
         return f"strips:{self.rows}" if self.strips else f"{self.rows}x{self.columns}"
 
-    def over(self, height: int, width: int) -> Tiling:
+    def over(self, height: int, width: int, rotated: bool = False) -> Tiling:
+        """Tiles that may be `rotated` are cut at whole rotations, and their ranks fill the trellis code's blocks."""
         rows, columns = (1, self.rows) if self.strips and width > height else (self.rows, self.columns)
         large = min(height // rows, width // columns) >= _LARGE_TILE and height % 64 == width % 64 == 0
-        alignment = 64 if large else 8
-        return Tiling(cut(height, rows, alignment), cut(width, columns, alignment), alignment)
+        alignment = 64 if large else 16 if rotated else 8
+        down, across = (max(alignment, rotation_for(side) * rotated) for side in (height, width))
+        return Tiling(cut(height, rows, down), cut(width, columns, across), alignment)
+
+
+def rotation_for(width: int) -> int:
+    """Return the size of the Hadamard blocks for that many inputs. Larger ones would limit where a layer is sliced."""
+    return math.gcd(width, 64)
 
 
 def spare_rank(rank: int, alignment: int) -> int:

@@ -134,7 +134,7 @@ def test_auto_gives_fewer_bits_to_the_embeddings_as_the_blocks_get_fewer():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     chosen = [embedding_storage(model, Config(max_size=size * 10**6)) for size in (260, 120, 85, 68, 45, 1)]
     assert chosen == ["float", "int8", "int6", "int5", "int4", "int4"] and embedding_storage(model, Config()) == "float"
-    assert embedding_storage(model, Config(max_size=68 * 10**6), tokenizer_bytes=10**7) == "int4"
+    assert embedding_storage(model, Config(max_size=68 * 10**6), tokenizer_bytes=15 * 10**6) == "int4"
 
 
 def test_files_fit_a_size_that_int8_embeddings_alone_would_fill(tmp_path):

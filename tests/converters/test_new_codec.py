@@ -63,6 +63,7 @@ def test_its_error_lies_between_its_neighbours():
 
 
 def test_the_allocator_chooses_it_and_it_slices():
-    layers = compressed_layers(blrinfer.compress(tiny.model(), max_size="130kB", **tiny.QUICK)).values()
+    # Monarch has no trellis code, which would beat it.
+    layers = compressed_layers(blrinfer.compress(tiny.model(), bits=7, structure="monarch", **tiny.QUICK)).values()
     weight = next(layer.compressed_weight for layer in layers if layer.codec.name == "int6")
     torch.testing.assert_close(weight.slice(1, 3, 50).to_dense(), weight.to_dense()[:, 3:50])

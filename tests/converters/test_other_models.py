@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 
 import blrinfer
-from blrinfer.converters import block
+from blrinfer.converters import working
 from blrinfer.converters.training import reconstruction
 from blrinfer.errors import BlrinferError, CheckpointError
 from blrinfer.models.checkpoint.summary import inspect
@@ -156,7 +156,7 @@ def test_examples_drift_correction_and_reconstruction_each_lower_the_error(monke
     whole = error()
     monkeypatch.setattr(reconstruction, "epochs_for", lambda *_: 0)
     corrected = error()
-    monkeypatch.setattr(block, "corrected", lambda weight, *_: weight)
+    monkeypatch.setattr(working, "corrected", lambda weight, *_: weight)
     assert whole < corrected < 0.97 * error() < 0.97 * blind
 
 

@@ -119,7 +119,7 @@ def test_the_files_fit_a_size_and_more_bytes_give_a_better_model(name, tmp_path)
         model = blrinfer.compress(dense, max_size=size, **options, **QUIET)
         model.save_pretrained(folder := tmp_path / str(size))
         assert sum(map(len, files(folder).values())) <= size
-        assert {layer.get("storage") for layer in inspect(folder)["layers"]} & {"int4", "int8"}
+        assert {layer.get("storage") for layer in inspect(folder)["layers"]} & {"int4", "int8", "trellis"}
         loaded = blrinfer.load(folder, **({} if name == "vit" else {"like": dense}))
         torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
         errors.append(report_of(model)["held_out"][figure])

@@ -28,12 +28,19 @@ KINDS = {
     "fp8": {"factor_dtype": "fp8"},
     "int4": {"factor_dtype": "int4"},
     "experts": {},
+    "trellis": {"bits": 1.5, "embedding_dtype": "int4"},
+    "int5-embeddings": {"embedding_dtype": "int5"},
+    "int6-embeddings": {"embedding_dtype": "int6"},
 }
 
 
 def _dense(kind):
     sizes = {"hidden_size": 32, "intermediate_size": 96, "num_hidden_layers": 1, "num_attention_heads": 2}
     sizes |= {"num_key_value_heads": 2, "vocab_size": 96, "initializer_range": 0.2, "tie_word_embeddings": True}
+    if kind == "int5-embeddings":  # whose rows are padded
+        sizes |= {"hidden_size": 48, "tie_word_embeddings": False}
+    if kind == "trellis":  # whose ranks go in steps of 16
+        sizes |= {"hidden_size": 64, "intermediate_size": 200}
     config = (
         transformers.MixtralConfig(**sizes, num_local_experts=2)
         if kind == "experts"
@@ -48,6 +55,9 @@ def write(kind):
     if kind == "outer-pivots":  # input channels without weight cannot be pivots
         for layer in dense.model.layers[0].mlp.up_proj, dense.model.layers[0].mlp.gate_proj:
             layer.weight.detach()[:, :16] = 0
+    if kind == "trellis":  # random weights would all stay dense
+        for layer in dense.model.layers[0].self_attn.v_proj, dense.model.layers[0].mlp.up_proj:
+            layer.weight.detach().copy_(layer.weight[:, :12] @ layer.weight[:12])
     model = blrinfer.compress(dense, 0.6, **KINDS[kind], **tiny.QUICK)
     if kind == "interleaved":
         for name, layer in compressed_layers(model).items():

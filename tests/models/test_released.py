@@ -6,6 +6,7 @@ import blrinfer
 from blrinfer.formats.codecs import CODECS
 from blrinfer.formats.weight import STRUCTURES
 from blrinfer.models.checkpoint.summary import inspect
+from blrinfer.models.embeddings import EMBEDDING_BITS
 from tests import tiny
 from tests.models.released import FOLDER, KINDS
 
@@ -23,3 +24,6 @@ def test_every_kind_and_storage_has_one():
     assert {layer["storage"] for layer in layers} == set(CODECS)
     assert {kind for layer in layers for kind in layer["tiles"]} >= {"pivoted", "low-rank", "dense", "blast"}
     assert {layer.get("pivot_side") for layer in layers if "pivoted" in layer["tiles"]} == {"inner", "outer"}
+    coded = [layer for layer in layers if layer["storage"] == "trellis"]
+    assert {kind for layer in coded for kind in layer["tiles"]} >= {"low-rank", "dense"}
+    assert {inspect(FOLDER / kind)["embeddings"] for kind in KINDS} == {"float", *EMBEDDING_BITS}

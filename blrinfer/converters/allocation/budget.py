@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from blrinfer.converters.allocation.solver import INDEX_BYTES, Candidate, Encoding, allocate, solve
+from blrinfer.converters.allocation.solver import DENSE, INDEX_BYTES, Candidate, Encoding, allocate, solve
 from blrinfer.errors import BlrinferError, option
 from blrinfer.models.checkpoint.summary import VALUES_AN_INDEX
 
@@ -17,6 +17,26 @@ class Share(NamedTuple):
     encoding: Encoding
     ranks: list[int]
     values: int
+    bits: tuple[int, ...] = ()  # of each tile, under a codec with a choice of rates. The ranks then stay as they are
+    fixed_bytes: float = 0  # beside those that go with the values
+    loss: float = 0.0  # that the solver expects
+
+    @property
+    def truncates(self) -> bool:
+        return set(self.ranks) != {DENSE}
+
+    @classmethod
+    def of(cls, encoding: Encoding, picks: Sequence[int]) -> "Share":
+        """Return the share of a layer whose tiles take the options with these numbers."""
+        pairs = list(zip(encoding.tiles, picks, strict=True))
+        return cls(
+            encoding,
+            [tile.ranks[n] for tile, n in pairs],
+            sum(int(tile.values[n]) for tile, n in pairs),
+            tuple(tile.bits[n] for tile, n in pairs if tile.bits),
+            encoding.overhead + sum(float(tile.nbytes[n]) for tile, n in pairs if tile.nbytes is not None),
+            sum(float(tile.losses[n]) for tile, n in pairs),
+        )
 
 
 class Budget:
@@ -28,10 +48,12 @@ class Budget:
         limits: tuple[float, float],
         compete: bool,
         fixed: dict[Key, int],
+        flag: str,
     ) -> None:
         """`limits` are the values and bytes for all units. Layers `compete` for those, or keep equal shares of them.
 
-        Layers with `fixed` sizes, from a recipe's ranks, ignore the limits and pass nothing on.
+        Layers with `fixed` sizes, from a recipe's ranks, ignore the limits and pass nothing on. `flag` names the
+        option that set the bytes.
         """
         self.spare, self._carries = limits, not fixed
         self.chosen = {key: unit[0] for key, unit in units.items()}
@@ -42,19 +64,20 @@ class Budget:
         }
         if not self.shares:
             raise BlrinferError("no linear layer is left to compress: each must be selected, and run once in a pass")
-        for (index, unit), choice in zip(units, solve(list(units.values()), *limits) if compete else (), strict=False):
+        choices = solve(list(units.values()), *limits, flag) if compete else ()
+        for (index, unit), choice in zip(units, choices, strict=False):
             self.chosen[index, unit] = choice.candidate
-            for name, (encoding, allocation) in choice.layers.items():
-                self.shares[index, name] = Share(encoding, allocation.ranks, sum(allocation.values))
+            self.shares |= {(index, name): Share.of(*own) for name, own in choice.layers.items()}
         neurons = sum(candidate.neurons for candidate in self.chosen.values())
-        self.spare = limits[0] - VALUES_AN_INDEX * neurons, limits[1] - INDEX_BYTES * neurons
+        fixed_bytes = sum(share.fixed_bytes for share in self.shares.values())
+        self.spare = limits[0] - VALUES_AN_INDEX * neurons, limits[1] - INDEX_BYTES * neurons - fixed_bytes
         if self.spare[0] <= 0 and not fixed:
             raise BlrinferError(f"{option('keep')} is too small for the layers that cannot be compressed; raise it")
         if limits[1] == math.inf:
             self._share_values([list(self.shares)] if compete else [[key] for key in self.shares], fixed)
         for key, share in self.shares.items():
             self.spend(key, share.values)
-        self.undrawn = set(self.shares)
+        self.undrawn = {key for key, share in self.shares.items() if not share.bits}
 
     def _share_values(self, pools: list[list[Key]], fixed: dict[Key, int]) -> None:
         """Give each pool of layers its part of the values, and spend all of it on their tiles."""

@@ -20,11 +20,16 @@ INDEX_BYTES = 4  # of a neuron's entry in the order of a sorted MLP
 
 
 class Options(NamedTuple):
-    """A tile's rate-distortion curve, from empty to dense: each rank, the values it stores and the loss it adds."""
+    """A tile's rate-distortion curve, from empty to dense: each rank, the values it stores and the loss it adds.
+
+    Under a codec with a choice of rates, a rank comes once for each, and an option has its `bits` and its `nbytes`.
+    """
 
     ranks: list[int]
     values: Tensor
     losses: Tensor
+    bits: list[int] | None = None
+    nbytes: Tensor | None = None
 
 
 class Encoding(NamedTuple):
@@ -33,6 +38,10 @@ class Encoding(NamedTuple):
     codec: str
     bytes_per_value: float
     tiles: list[Options]
+    overhead: int = 0  # bytes, at the most, that the layer stores whatever its tiles do
+
+    def nbytes(self) -> list[Tensor]:
+        return [tile.values * self.bytes_per_value if tile.nbytes is None else tile.nbytes for tile in self.tiles]
 
 
 class Candidate(NamedTuple):
@@ -53,17 +62,33 @@ class Allocation(NamedTuple):
 
 class Choice(NamedTuple):
     candidate: Candidate
-    layers: dict[str, tuple[Encoding, Allocation]]
+    layers: dict[str, tuple[Encoding, list[int]]]  # with the number of each tile's option
 
 
-def _padded(tiles: Sequence[Options]) -> tuple[Tensor, Tensor]:
-    values = pad_sequence([tile.values for tile in tiles], batch_first=True, padding_value=torch.inf)
-    return values, pad_sequence([tile.losses for tile in tiles], batch_first=True)
+def _padded(rows: list[Tensor], padding: float = 0.0) -> Tensor:
+    return pad_sequence(rows, batch_first=True, padding_value=padding)
 
 
-def _allocation(tiles: Sequence[Options], picks: Sequence[int], multiplier: float) -> Allocation:
-    pairs = list(zip(tiles, picks, strict=True))
-    return Allocation([tile.ranks[n] for tile, n in pairs], [int(tile.values[n]) for tile, n in pairs], multiplier)
+def _table(tiles: Sequence[Options]) -> tuple[Tensor, Tensor]:
+    """Return the values and losses [tiles, options]. An option that a tile lacks has an infinite loss."""
+    return _padded([tile.values for tile in tiles]), _padded([tile.losses for tile in tiles], math.inf)
+
+
+def _fill(losses: Tensor, chosen: Tensor, sizes: Sequence[Tensor], spare: Sequence[float]) -> None:
+    """Spend what is spare of each size greedily, the first being the one to be thrifty with, by changing `chosen`.
+
+    Sizes jump with the multiplier, above all where a tile turns dense, so the best multiplier leaves some.
+    """
+    limits = [size.gather(1, chosen).sum() + more for size, more in zip(sizes, spare, strict=True)]
+    while True:
+        extras = [size - size.gather(1, chosen) for size in sizes]
+        affordable = (extras[0] > 0) & ((saved := losses.gather(1, chosen) - losses) >= 0)
+        for size, extra, limit in zip(sizes, extras, limits, strict=True):
+            affordable &= extra <= limit - size.gather(1, chosen).sum()
+        if not affordable.any():
+            return
+        tile, pick = divmod(int(torch.where(affordable, saved / extras[0], -1).argmax()), losses.shape[1])
+        chosen[tile] = pick
 
 
 def _least_multiplier(is_feasible: Callable[[float], bool]) -> float:
@@ -76,43 +101,40 @@ def _least_multiplier(is_feasible: Callable[[float], bool]) -> float:
 
 def allocate(tiles: Sequence[Options], budget: float) -> Allocation:
     """Return the ranks with the least total loss within a budget of values, to within one tile's step."""
-    values, losses = _padded(tiles)
+    values, losses = _table(tiles)
 
     def best(multiplier: float) -> Tensor:
         return (losses + multiplier * values).argmin(1, keepdim=True)
 
     multiplier = _least_multiplier(lambda trial: values.gather(1, best(trial)).sum().item() <= budget)
     chosen = best(multiplier)
-    # Sizes jump with the multiplier, above all where a tile turns dense. Spend the rest greedily.
-    while True:
-        extra = values - values.gather(1, chosen)
-        affordable = (extra > 0) & (extra <= budget - values.gather(1, chosen).sum())
-        if not affordable.any():
-            return _allocation(tiles, chosen[:, 0].tolist(), multiplier)
-        gain = torch.where(affordable, (losses.gather(1, chosen) - losses) / extra, -1)
-        tile, pick = divmod(int(gain.argmax()), gain.shape[1])
-        chosen[tile] = pick
+    _fill(losses, chosen, [values], [budget - values.gather(1, chosen).sum().item()])
+    pairs = list(zip(tiles, chosen[:, 0].tolist(), strict=True))
+    return Allocation([tile.ranks[n] for tile, n in pairs], [int(tile.values[n]) for tile, n in pairs], multiplier)
 
 
-def solve(units: Sequence[Sequence[Candidate]], most_values: float, most_bytes: float) -> list[Choice]:
-    """Choose one candidate of each unit, a codec for each of its layers and each tile's rank, within both limits."""
+def solve(units: Sequence[Sequence[Candidate]], most_values: float, most_bytes: float, flag: str) -> list[Choice]:
+    """Choose each unit's candidate, each layer's codec and each tile's option, within both limits.
+
+    `flag` names the option that set the bytes.
+    """
     candidates = [candidate for unit in units for candidate in unit]
     layers = [(number, name) for number, candidate in enumerate(candidates) for name in candidate.layers]
     encodings = [encoding for number, name in layers for encoding in candidates[number].layers[name]]
-    values, losses = _padded([tile for encoding in encodings for tile in encoding.tiles])
+    values, losses = _table([tile for encoding in encodings for tile in encoding.tiles])
+    nbytes = _padded([own for encoding in encodings for own in encoding.nbytes()])
     encoding_of_tile = torch.tensor([number for number, encoding in enumerate(encodings) for _ in encoding.tiles])
     candidate_of_layer = torch.tensor([number for number, _ in layers])
-    widths = torch.tensor([encoding.bytes_per_value for encoding in encodings], dtype=torch.float64)[encoding_of_tile]
+    overheads = values.new_tensor([(0, encoding.overhead, 0) for encoding in encodings])
     fixed = [(own.loss, INDEX_BYTES * own.neurons, VALUES_AN_INDEX * own.neurons) for own in candidates]
     starts, codecs = list(accumulate(map(len, units), initial=0)), len(encodings) // len(layers)
 
     def best(per_byte: float, per_value: float) -> tuple[list[int], Tensor, Tensor, list[float]]:
         """Return each unit's candidate, each layer's codec, each tile's option, and total loss, bytes and values."""
         multipliers = torch.tensor([1, per_byte, per_value], dtype=torch.float64)
-        picks = (losses + (per_byte * widths + per_value)[:, None] * values).argmin(1, keepdim=True)
-        stored = values.gather(1, picks)[:, 0]
-        tiles = torch.stack([losses.gather(1, picks)[:, 0], widths * stored, stored], 1)
-        ways = tiles.new_zeros(len(encodings), 3).index_add(0, encoding_of_tile, tiles).view(len(layers), codecs, 3)
+        picks = losses.add(nbytes, alpha=per_byte).add_(values, alpha=per_value).argmin(1, keepdim=True)
+        tiles = torch.cat([own.gather(1, picks) for own in (losses, nbytes, values)], 1)
+        ways = overheads.index_add(0, encoding_of_tile, tiles).view(len(layers), codecs, 3)
         kinds = (ways @ multipliers).argmin(1)
         totals = ways.new_tensor(fixed).index_add(0, candidate_of_layer, ways[torch.arange(len(layers)), kinds])
         costs = (totals @ multipliers).split([len(unit) for unit in units])
@@ -129,13 +151,20 @@ def solve(units: Sequence[Sequence[Candidate]], most_values: float, most_bytes: 
         per_value = _least_multiplier(lambda trial: within_bytes(trial)[3][2] <= most_values)
     chosen, kinds, picks, (_, total_bytes, total_values) = within_bytes(per_value)
     if total_bytes > most_bytes or total_values > most_values:
-        limit = option("max_size" if total_bytes > most_bytes else "keep")
+        limit = option(flag if total_bytes > most_bytes else "keep")
         raise BlrinferError(f"{limit} is too small for the layers and indices that cannot be compressed; raise it")
 
-    by_encoding = picks.split([len(encoding.tiles) for encoding in encodings])
+    taken = {
+        (number, name): layer * codecs + kind
+        for layer, ((number, name), kind) in enumerate(zip(layers, kinds.tolist(), strict=True))
+        if number in chosen
+    }
+    if most_bytes < math.inf:
+        rows = torch.isin(encoding_of_tile, torch.tensor(list(taken.values())))
+        spare = most_bytes - total_bytes, most_values - total_values
+        _fill(losses[rows], filled := picks[rows, None], [nbytes[rows], values[rows]], spare)
+        picks[rows] = filled[:, 0]
     choices = {number: Choice(candidates[number], {}) for number in chosen}
-    for layer, ((number, name), kind) in enumerate(zip(layers, kinds.tolist(), strict=True)):
-        if number in choices:
-            encoding, own = encodings[layer * codecs + kind], by_encoding[layer * codecs + kind].tolist()
-            choices[number].layers[name] = encoding, _allocation(encoding.tiles, own, per_value)
+    for (number, name), own in taken.items():
+        choices[number].layers[name] = encodings[own], picks[encoding_of_tile == own].tolist()
     return list(choices.values())

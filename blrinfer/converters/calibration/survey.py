@@ -10,6 +10,7 @@ from blrinfer.converters.allocation.solver import Candidate, Encoding, Options
 from blrinfer.converters.calibration.statistics import Statistics, block_statistics
 from blrinfer.converters.context import Conversion
 from blrinfer.converters.methods.pruning import NeuronOrder, PrunedConsumer, sorted_mlps, submatrix
+from blrinfer.converters.methods.rates import encoding
 from blrinfer.converters.methods.structures import start_fit
 from blrinfer.errors import BlrinferError, is_out_of_memory, option
 from blrinfer.models.adapter import Stream
@@ -85,9 +86,7 @@ class _Surveyor:
         adapter, config = self.run.adapter, self.run.config_for(self.statistics.rows.get(name, 0))
         spectra = (fit := start_fit(config, adapter.hidden_size, weight, *moments)).spectra()
         itemsize = adapter.stored_dtype(self.index, name).itemsize
-        encodings = [
-            Encoding(own.name, own.bytes_per_value(itemsize), fit.options(spectra, own)) for own in config.codecs
-        ]
+        encodings = [encoding(fit, spectra, codec, itemsize) for codec in config.codecs]
         rank = config.recipe.rank_of(adapter.record_name(self.index, name))
         return encodings, rank and fit.values_at(rank)
 

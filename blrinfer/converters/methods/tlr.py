@@ -118,6 +118,11 @@ class TLRFit(TiledWeight):
             spectra.append(squares)
         return spectra
 
+    def settle(self, ranks: Sequence[int], sweeps: int) -> None:
+        """Fit the tiles at ranks that do not change."""
+        for _ in range(sweeps if self.coupled else 1):
+            self.sweep(ranks)
+
     def loss(self) -> float:
         error = self.target - self.weight
         return ((self.fisher @ error) * (error @ self.hessian)).sum().item()
@@ -151,7 +156,7 @@ class MonarchFit(TLRFit):
         """Return the ranks that every tile offers, with their values and losses summed."""
         tiles = super().options(spectra, codec)
         shared = [*range(min(len(tile.ranks) for tile in tiles) - 1), -1]
-        values, losses = torch.stack([torch.stack(tile[1:])[:, shared] for tile in tiles]).sum(0)
+        values, losses = torch.stack([torch.stack([tile.values, tile.losses])[:, shared] for tile in tiles]).sum(0)
         return [Options([tiles[0].ranks[number] for number in shared], values, losses)]
 
     def sweep(self, ranks: Sequence[int]) -> list[Tensor]:

@@ -1,7 +1,8 @@
 """End-to-end distillation: all the blocks' tiles are trained at once, to lower KL(teacher || student).
 
 The stored factors are differentiable too, but a pivoted basis is badly scaled, and Adam moves slowly in it. So the
-student holds whitened tiles, and multiplies them out at each step.
+student holds whitened tiles, and multiplies them out at each step. Trellis codes would lose more in a second search
+than training wins, so only their scales are trained.
 """
 
 import math
@@ -21,8 +22,9 @@ from blrinfer.converters.context import Run
 from blrinfer.converters.methods.packing import repack
 from blrinfer.converters.methods.tlr import TiledWeight
 from blrinfer.converters.methods.whitening import damped, tile_whiteners, truncate
-from blrinfer.converters.training.loop import Schedule, epochs, train
+from blrinfer.converters.training.loop import Schedule, Trainable, epochs, train
 from blrinfer.converters.training.parameters import TrainableTiles
+from blrinfer.converters.training.scales import TrainableScales
 from blrinfer.eval.scores import logits_of
 from blrinfer.formats.blast import Blast, BlastLayout
 from blrinfer.formats.grid import Grid, Tiling
@@ -70,13 +72,35 @@ class _StudentLinear(nn.Module):
         return TiledWeight(tiling, whiteners, tiles, weight, blast)
 
 
+class _Changes(Trainable):
+    def __init__(self, tiles: TrainableTiles, scales: TrainableScales) -> None:
+        super().__init__()
+        self.tiles, self.scales = tiles, scales
+
+    def forward(self) -> dict[str, Tensor]:
+        return self.tiles() | self.scales()
+
+    def write_back(self) -> None:
+        self.tiles.write_back()
+        self.scales.write_back()
+
+
 class Student:
-    """A float32 copy of a compressed model that computes in `dtype`, with its tiles as the only parameters."""
+    """A float32 copy of a compressed model that computes in `dtype`, with changes to its layers as parameters."""
 
     def __init__(
-        self, run: Run, model: Any, batches: Sequence[Tensor], dtype: torch.dtype, checkpointing: bool
+        self,
+        run: Run,
+        model: Any,
+        batches: Sequence[Tensor],
+        dtype: torch.dtype,
+        checkpointing: bool,
+        divergence: float,
     ) -> None:
-        """`batches` of tokens give the statistics. With `checkpointing`, blocks run again in the backward pass."""
+        """`batches` of tokens give the statistics. With `checkpointing`, blocks run again in the backward pass.
+
+        The model's `divergence` from its teacher sets the size of a step.
+        """
         self.run, self.dtype = run, dtype
         self.model = copy_module(model).to(run.device, torch.float32).eval().requires_grad_(False)
         for block in find_blocks(self.model)[1] if checkpointing else ():
@@ -84,9 +108,11 @@ class Student:
         self.layers = {name: _StudentLinear(layer) for name, layer in target_layers(self.model).items()}
         for name, layer in self.layers.items():
             base_of(self.model).set_submodule(name, layer)
-        statistics = Statistics(self.layers, [[name] for name in self.layers], dtype)
+        coded = {name: own.stored for name, own in self.layers.items() if own.stored and own.stored.codec.searched}
+        others = {name: layer for name, layer in self.layers.items() if name not in coded}
+        statistics = Statistics(others, [[name] for name in others], dtype)
         with self.model.get_input_embeddings().register_forward_hook(lambda _, __, output: output.requires_grad_()):
-            for tokens in batches:
+            for tokens in batches if others else ():
                 with torch.enable_grad():
                     with statistics.collecting(), self._autocast():
                         logits = logits_of(self.model, tokens)[:, :-1].flatten(0, 1)
@@ -94,10 +120,13 @@ class Student:
         statistics.reduce(run.processes, sum(run.processes.all_gather(sum(tokens.numel() for tokens in batches))))
         tiled = {
             name: layer.tiled(statistics.fishers.pop(name), statistics.hessians.pop(name))
-            for name, layer in self.layers.items()
+            for name, layer in others.items()
             if statistics.rows[name]
         }
-        self.tiles = TrainableTiles(tiled, run.device)
+        # In whitened coordinates the divergence is about half the squared error.
+        count = sum(self.layers[name].weight.numel() for name in (*tiled, *coded))
+        self.error = math.sqrt(2 * max(divergence, 1e-20) / count)
+        self.changes = _Changes(TrainableTiles(tiled, run.device), TrainableScales(coded, 1 / self.error))
 
     def _autocast(self) -> AbstractContextManager[Any]:
         half = self.dtype != torch.float32
@@ -105,14 +134,17 @@ class Student:
 
     def logits(self, tokens: Tensor) -> Tensor:
         with self._autocast():
-            for name, weight in self.tiles().items():
+            for name, weight in self.changes().items():
                 self.layers[name].set_tiles(weight)
             return logits_of(self.model, tokens)
 
     def stored(self, model: Any) -> Any:
         """Return a copy of the compressed model with the trained tiles, in its own layouts, codecs and type."""
         layers = target_layers(result := copy_module(model))
-        for name, tiled in self.tiles.layers.items():
+        for name, weight in self.changes.scales.weights.items():
+            for part, tensor in weight.tensors.items():
+                layers[name].get_parameter(part).data = tensor.to(layers[name].get_parameter(part))
+        for name, tiled in self.changes.tiles.layers.items():
             if isinstance(layer := layers[name], CompressedLinear):
                 for part, tensor in repack(tiled, layer.compressed_weight).tensors.items():
                     layer.get_parameter(part).data = tensor.to(model.device)
@@ -121,8 +153,8 @@ class Student:
         return result
 
 
-def distil(student: Student, teacher: Any, windows: Split, config: RecoveryConfig, start: float) -> bool:
-    """Train the student, whose held-out divergence is `start`, and return whether that fell."""
+def distil(student: Student, teacher: Any, windows: Split, config: RecoveryConfig) -> bool:
+    """Train the student, and return whether its held-out divergence fell."""
     assert config.steps and config.batch_size
     run, size = student.run, config.batch_size * student.run.processes.size
     training = windows.calibration.to(run.device)
@@ -145,8 +177,7 @@ def distil(student: Student, teacher: Any, windows: Split, config: RecoveryConfi
         return run.processes.all_reduce(total).item() / len(windows.held_out)
 
     order = torch.cat(epochs(len(training), -(-config.steps * size // len(training)), config.seed))
-    # In whitened coordinates the divergence is about half the squared error.
-    rate = config.rate * math.sqrt(2 * max(start, 0) / sum(own.weight.numel() for own in student.tiles.layers.values()))
+    rate = config.rate * student.error
     batches, warm_up = order[: config.steps * size].view(-1, size).tolist(), max(1, min(20, config.steps // 10))
     plan = Schedule(batches, rate, warm_up, _VALIDATIONS, "Distilling", student.dtype == torch.float16)
-    return train(run, student.tiles, loss, validate, plan)
+    return train(run, student.changes, loss, validate, plan)

@@ -1,17 +1,25 @@
 """The training loop, for block-wise reconstruction and for distillation alike."""
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from blrinfer.converters.context import Run
-from blrinfer.converters.training.parameters import TrainableTiles
 
 SECONDS_BETWEEN_SAVES = 120.0
 _STATE = "fit-state"
+
+
+class Trainable(nn.Module, ABC):
+    """Changes to some layers, which start at zero. Calling it gives the layers' weights [out, in], by name."""
+
+    @abstractmethod
+    def write_back(self) -> None:
+        """Put the changes into the layers that they came from. That ends the training."""
 
 
 class Schedule(NamedTuple):
@@ -32,7 +40,7 @@ def epochs(samples: int, count: int, seed: int) -> list[Tensor]:
 
 
 def train(
-    run: Run, tiles: TrainableTiles, loss: Callable[[list[int]], Tensor], validate: Callable[[], float], plan: Schedule
+    run: Run, tiles: Trainable, loss: Callable[[list[int]], Tensor], validate: Callable[[], float], plan: Schedule
 ) -> bool:
     """Train the tiles with Adam, and write back those with the least validation loss. Return whether it ever fell.
 

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from blrinfer.converters.methods.blast import normalized
 from blrinfer.converters.methods.tlr import TiledWeight
 from blrinfer.converters.methods.whitening import Whitener, truncate
+from blrinfer.converters.training.loop import Trainable
 from blrinfer.formats.blast import Blast
 from blrinfer.formats.grid import Tiling
 
@@ -135,7 +136,7 @@ class _BlastBatch(nn.Module):
             layer.weight.copy_(layer.blast.to_dense())
 
 
-class TrainableTiles(nn.Module):
+class TrainableTiles(Trainable):
     """Layers' tiles plus changes that start at zero and keep every rank. Calling it gives their weights."""
 
     def __init__(
@@ -145,7 +146,7 @@ class TrainableTiles(nn.Module):
         super().__init__()
         self.layers = dict(layers)
         # Keeping the products for the backward pass would double the memory of large tiles.
-        self._recompute = max(layer.weight.numel() for layer in layers.values()) > _MOST_TO_KEEP
+        self._recompute = any(layer.weight.numel() > _MOST_TO_KEEP for layer in layers.values())
         groups: dict[tuple[bool, torch.Size], list[_Member]] = {}
         blasts: dict[Tiling, list[TiledWeight]] = {}
         for layer in layers.values():
@@ -177,7 +178,6 @@ class TrainableTiles(nn.Module):
 
     @torch.no_grad()
     def write_back(self) -> None:
-        """Put the changed tiles into the layers that they came from. That ends the training."""
         for blasts in self.blasts:
             blasts.write_back()
         for batch in self.batches:

@@ -1,7 +1,8 @@
 """Block-wise reconstruction, as in BRECQ (Li et al., 2021, arXiv:2102.05426).
 
 A block's tiles are trained together towards the dense block's output. The fit of one layer treats the rest of the
-block as linear, and its two sides as independent. This step drops both assumptions.
+block as linear, and its two sides as independent. This step drops both assumptions. Once tiles are trellis coded,
+their scales are trained in the same way.
 """
 
 import math
@@ -17,9 +18,11 @@ from blrinfer.converters.config import Method
 from blrinfer.converters.context import Conversion
 from blrinfer.converters.methods.tlr import TLRFit
 from blrinfer.converters.methods.whitening import Root, damped
-from blrinfer.converters.training.loop import Schedule, epochs, train
+from blrinfer.converters.training.loop import Schedule, Trainable, epochs, train
 from blrinfer.converters.training.parameters import TrainableTiles
+from blrinfer.converters.training.scales import TrainableScales
 from blrinfer.errors import BlrinferError
+from blrinfer.formats.weight import Weight
 from blrinfer.models.adapter import Stream
 from blrinfer.models.layers import as_stored
 
@@ -54,20 +57,29 @@ class Reconstruction:
 
     def improve(self, block: nn.Module, fits: Mapping[str, TLRFit], expected_loss: float) -> None:
         """Improve the fits in place, if training lowers the loss. The sum of their own losses sets the step size."""
-        run, adapter, processes, streams = self.run, self.run.adapter, self.run.processes, self.streams
+        run, processes = self.run, self.run.processes
         if not (self.epochs and fits and expected_loss > 0):
             return
         if processes.size > 1:  # if their fits differed, their gradients could not be added
             sums = [tile.left.sum().item() for fit in fits.values() for tile in fit.tiles if tile is not None]
             if any(theirs != sums for theirs in processes.all_gather(sums)):
                 raise BlrinferError("the processes' fits differ; give them all one kind of device, and one torch")
-        metric, tiles = _output_metric(run, self.gradient), TrainableTiles(fits, run.device, run.compute_dtype)
+        mean_error = expected_loss / sum(fit.weight.numel() for fit in fits.values())
+        rate = run.config.method.reconstruction_rate * math.sqrt(mean_error)
+        self._train(block, TrainableTiles(fits, run.device, run.compute_dtype), mean_error, rate, self.epochs)
+
+    def improve_scales(self, block: nn.Module, weights: Mapping[str, Weight], expected_loss: float) -> None:
+        """Improve the scales of trellis-coded weights in place, if training lowers the loss."""
+        if count := min(self.epochs, self.run.config.method.scale_epochs):
+            scales = TrainableScales(weights)
+            self._train(block, scales, max(expected_loss, 1e-20), self.run.config.method.scale_rate, count)
+
+    def _train(self, block: nn.Module, tiles: Trainable, unit: float, rate: float, count: int) -> None:
+        """Train for `count` epochs. The loss is counted in a `unit` that keeps its gradients in range."""
+        run, adapter, processes, streams = self.run, self.run.adapter, self.run.processes, self.streams
         if not any(change.numel() for change in tiles.parameters()):
             return
-        mean_error, length = (
-            expected_loss / sum(fit.weight.numel() for fit in fits.values()),
-            self.tokens / self.samples,
-        )
+        metric, length = _output_metric(run, self.gradient), self.tokens / self.samples
 
         def changed_block(*args: Any, **kwargs: Any) -> Any:
             weights = {f"{name}.weight": as_stored(block.get_submodule(name), own) for name, own in tiles().items()}
@@ -79,9 +91,9 @@ class Reconstruction:
             output = adapter.run(self.index, changed_block, ids, adapter.load(streams.input, ids))
             with adapter.precision():
                 error = (output - adapter.load(streams.dense_output, ids)) @ metric
-            return error.float().square().sum() / (len(batch) * length * mean_error)
+            return error.float().square().sum() / (len(batch) * length * unit)
 
-        orders = epochs(self.samples, self.epochs, run.config.seed + self.index)
+        orders = epochs(self.samples, count, run.config.seed + self.index)
         checked = orders[0][: max(1, min(self.samples // 4, int(_TOKENS_TO_VALIDATE / length)))].split(
             adapter.batch_size
         )
@@ -92,5 +104,4 @@ class Reconstruction:
         # Few steps are worse than noisy ones, so a small calibration set goes in smaller batches.
         size = max(1, min(int(_TOKENS_A_STEP / length), adapter.batch_size, self.samples // 16))
         batches = [batch.tolist() for order in orders for batch in order.split(size)]
-        rate = run.config.method.reconstruction_rate * math.sqrt(mean_error)
         train(run, tiles, loss, validate, Schedule(batches, rate, warm_up=4))

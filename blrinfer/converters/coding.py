@@ -1,0 +1,49 @@
+"""Trellis coding of a block's layers in the order they run, so that each makes up for the rounding before it."""
+
+from collections.abc import Mapping, Sequence
+
+from blrinfer.converters.allocation.budget import Share
+from blrinfer.converters.methods.structures import damped_fisher, start_fit
+from blrinfer.converters.methods.trellis import LayerEncoder, draft, input_scales, rotated_hessian
+from blrinfer.converters.methods.whitening import damped
+from blrinfer.converters.training.scales import in_float32
+from blrinfer.converters.working import WorkingBlock
+from blrinfer.formats.tlr import Factors
+from blrinfer.formats.weight import Weight
+
+Drafts = dict[str, Sequence[Factors | None]]  # by layer, each tile's factors, or None for a dense one
+
+
+def _encode_group(work: WorkingBlock, shares: Mapping[str, Share], drafts: Drafts) -> dict[str, Weight]:
+    adapter, names, weights = work.run.adapter, list(shares), {}
+    (targets, hessian), config = work.targets(names), work.config(names[0])
+    fitted = {name: work.weight(name) if name in drafts else targets[name] for name in names}
+    for name, share in shares.items():
+        if name not in drafts and share.truncates:
+            fit = start_fit(config, adapter.hidden_size, targets[name], work.fishers[name], hessian)
+            fit.settle(share.ranks, config.method.sweeps)
+            drafts[name], fitted[name] = draft(fit), fit.weight
+            del fit
+    hessian = damped(hessian, config.method.hessian_damping)
+    scales = input_scales(list(fitted.values()), hessian, adapter.stored_dtype(work.index, names[0]))
+    hessian = rotated_hessian(hessian, scales)
+    for name, share in shares.items():
+        fisher, (height, width) = (
+            damped_fisher(config.method, work.fishers.pop(name).to(work.run.device)),
+            fitted[name].shape,
+        )
+        encoder = LayerEncoder(targets.pop(name), fitted.pop(name), fisher, hessian, scales, config.method)
+        tiling, factors = config.tiling(height, width, adapter.hidden_size), drafts.pop(name, [None] * len(share.bits))
+        weights[name] = encoder.encode(tiling, factors, share.bits)
+        del encoder, fisher
+        work.set_weight(name, in_float32(weights[name]))
+    return weights
+
+
+def encode_layers(work: WorkingBlock, shares: Mapping[str, Share], drafts: Drafts) -> dict[str, Weight]:
+    """Return the coded weights, which the block gets too. A layer that has no draft yet is fitted in its turn."""
+    weights: dict[str, Weight] = {}
+    for group in work.groups:
+        if own := {name: shares[name] for name in group if name in shares}:
+            weights |= _encode_group(work, own, drafts)
+    return weights

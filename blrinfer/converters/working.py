@@ -1,0 +1,69 @@
+"""The working copy of one block, and what its layers should be, given those that have already changed."""
+
+from typing import Any
+
+from torch import Tensor
+
+from blrinfer.converters.calibration.drift import Streams, corrected, drift_moments
+from blrinfer.converters.calibration.statistics import block_statistics
+from blrinfer.converters.config import Config
+from blrinfer.converters.context import Conversion
+from blrinfer.converters.methods.pruning import NeuronOrder
+from blrinfer.models.adapter import Stream
+from blrinfer.models.layers import bias_of, set_dense, weight_of
+from blrinfer.models.tracing import Wiring
+
+
+class WorkingBlock:
+    """`block` starts as the dense one with its MLPs sorted and pruned. `gradient` is the loss's at its output."""
+
+    def __init__(
+        self, run: Conversion, index: int, wiring: Wiring, mlps: list[NeuronOrder], streams: Streams, gradient: Stream
+    ) -> None:
+        self.run, self.index, self.wiring, self._mlps, self._streams = run, index, wiring, mlps, streams
+        self._corrects_drift = run.config.method.correct_drift and run.config.calibrates
+        dense, passes = run.adapter.block(index), (streams.dense_input, gradient)
+        statistics = block_statistics(run, index, dense, wiring, passes, hessians=not self._corrects_drift)[0]
+        self.fishers, self.hessians, self.rows = statistics.fishers, statistics.hessians, statistics.rows
+        self.source_weights = sum(weight_of(dense.get_submodule(name)).numel() for name in wiring.names)
+        pruned = run.adapter.copy(dense)
+        for mlp in mlps:
+            mlp.apply(pruned)
+            mlp.apply_to(self.fishers, self.hessians)
+        self.block, self._teachers = run.adapter.copy(pruned), (dense, pruned)
+
+    @property
+    def groups(self) -> list[list[str]]:
+        """The layers that read one input, in the order in which they are compressed."""
+        return self.wiring.experts + self.wiring.groups
+
+    def config(self, name: str) -> Config:
+        return self.run.config_for(self.rows.get(name, 0))
+
+    def weight(self, name: str) -> Tensor:
+        return weight_of(self.block.get_submodule(name))
+
+    def set_weight(self, name: str, weight: Tensor) -> None:
+        set_dense(layer := self.block.get_submodule(name), weight, bias_of(layer))
+
+    def targets(self, names: list[str]) -> tuple[dict[str, Tensor], Any]:
+        """Return the weights that some layers of a group should have, and their Hessian if there is calibration."""
+        whole, pruned = self._teachers
+        targets = {name: weight_of(pruned.get_submodule(name)) for name in names}
+        # The two streams send different tokens to an expert, so its drift cannot be measured.
+        if not self._corrects_drift or any(names[0] in group for group in self.wiring.experts):
+            return targets, self.hessians.get(names[0])
+        # An MLP's last layer aims at the output of all neurons, the pruned ones too.
+        blocks = pruned if any(names[0] in mlp.producers for mlp in self._mlps) else whole, self.block
+        residual, damping = names == [self.wiring.residual], self.config(names[0]).method.hessian_damping
+        hessian, errors = drift_moments(self.run, self.index, blocks, self._streams, names, residual)
+        return {name: corrected(own, hessian, errors.pop(name), damping) for name, own in targets.items()}, hessian
+
+    def drop_teachers(self) -> None:
+        """Free what `targets` needs, to make room for training."""
+        del self._teachers
+
+    def follow_itself(self) -> None:
+        """Aim from now on at the block as it stands. After training it knows more than a linear step would."""
+        self._teachers = (copy := self.run.adapter.copy(self.block)), copy
+        self._streams = self._streams._replace(dense_input=self._streams.input)
