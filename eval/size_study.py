@@ -23,9 +23,9 @@ from plot import plot_sizes
 from torch import Tensor
 
 from blrinfer.converters.api import compress_to
-from blrinfer.converters.config import Config
+from blrinfer.converters.config import Config, Method
 from blrinfer.eval.perplexity import measure
-from blrinfer.models.checkpoint.load import load, load_tokenizer
+from blrinfer.models.checkpoint.load import load
 from blrinfer.models.checkpoint.summary import inspect
 from blrinfer.models.devices import pick_device
 from blrinfer.models.layers import target_layers
@@ -48,14 +48,18 @@ def in_nf4(weight: Tensor) -> Tensor:
     return dequantize_4bit(*quantize_4bit(weight.to(pick_device(None)), blocksize=GROUP, quant_type="nf4"))
 
 
-# By method and setting. A baseline's setting is its bits a weight, and so is that of `--max-size`.
+# By method and setting. A baseline's setting is its bits a weight, and so is that of `--bits`.
 BASELINES: dict[tuple[str, float], Callable[[Tensor], Tensor]] = {
     ("dense", 16): torch.clone,
     ("NF4", 4.5): in_nf4,
     **{("plain rounding", bits + 0.5): partial(plainly_rounded, bits=bits) for bits in (3, 4, 8)},
 }
 OURS = {
-    **{("--max-size", bits): Config(1.0) for bits in (2.5, 3.5, 4.5)},
+    **{("--bits", bits): Config(1.0, bits=bits) for bits in (1.1, 1.5, 2, 3, 4)},
+    **{
+        ("dense tiles only", bits): Config(1.0, bits=bits, method=Method(most_kept=0, prune=False)) for bits in (1.1, 2)
+    },
+    **{(f"--bits at keep {keep}", 3): Config(keep, bits=3) for keep in (0.8, 0.6)},
     **{(f"{kind} factors", 0.8): Config(0.8, factor_dtype=kind) for kind in ("int8", "fp8")},
     ("bfloat16 factors", 0.8): Config(0.8),
 }
@@ -68,15 +72,13 @@ def work(run: tuple[str, float], args: argparse.Namespace, folder: Path) -> dict
     layers = target_layers(model).values()
     weights = sum(layer.weight.numel() for layer in layers)
     outside = sum(parameter.nbytes for parameter in model.parameters()) - 2 * weights
-    tokenizer = sum(Path(file).stat().st_size for file in load_tokenizer(MODEL).save_pretrained(folder / "baseline"))
     stored = int(outside + weights * setting / 8)
     if run in BASELINES:
         for layer in layers:
             layer.weight.copy_(BASELINES[run](layer.weight))
         model.save_pretrained(out := folder / "baseline")
     else:
-        cap = stored + tokenizer if method == "--max-size" else None
-        config = replace(OURS[run], calibration=args.valid, embedding_dtype="float", max_size=cap)
+        config = replace(OURS[run], calibration=args.valid)
         compress_to(out := folder / "ours", MODEL, config, progress=False)
         stored = inspect(out)["bytes"]
     result = measure(str(out), args.test, seq_len=1024)
