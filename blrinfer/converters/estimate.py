@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from blrinfer.converters.config import Config
-from blrinfer.converters.embeddings import embedding_savings, embedding_storage
+from blrinfer.converters.methods.embeddings import embedding_savings, embedding_storage
 from blrinfer.converters.resources import Plan, linear_values, plan_conversion
 from blrinfer.converters.training.reconstruction import epochs_for
 from blrinfer.converters.validation import check_source

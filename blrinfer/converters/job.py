@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 from blrinfer.compat import commit_hash
 from blrinfer.converters.config import Config
 from blrinfer.converters.context import Run
-from blrinfer.converters.embeddings import embedding_storage
+from blrinfer.converters.methods.embeddings import embedding_storage
 from blrinfer.converters.pipeline import convert
 from blrinfer.converters.resources import plan_conversion, preprocessor_bytes
 from blrinfer.converters.resume import SUFFIX, Busy, fingerprint, folder_beside, resumable

@@ -6,12 +6,12 @@ import warnings
 import torch
 
 from blrinfer.converters.allocation.budget import Budget
-from blrinfer.converters.block import BlockCompressor
+from blrinfer.converters.blocks.compressor import BlockCompressor
 from blrinfer.converters.calibration.data import Split
 from blrinfer.converters.calibration.drift import Streams
 from blrinfer.converters.calibration.survey import BlockSurvey, survey
 from blrinfer.converters.context import Conversion, Run, repeatably
-from blrinfer.converters.embeddings import quantize_embeddings
+from blrinfer.converters.methods.embeddings import quantize_embeddings
 from blrinfer.converters.resources import Plan, bytes_for_layers
 from blrinfer.converters.result import Result
 from blrinfer.converters.tasks import Task

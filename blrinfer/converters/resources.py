@@ -11,7 +11,7 @@ import torch
 
 from blrinfer.converters.calibration.sampling import HOST_CACHE_BYTES, sequence_bytes
 from blrinfer.converters.config import Config
-from blrinfer.converters.embeddings import embedding_savings
+from blrinfer.converters.methods.embeddings import embedding_savings
 from blrinfer.converters.recipe import Recipe
 from blrinfer.data.text import window_length
 from blrinfer.errors import BlrinferError, option

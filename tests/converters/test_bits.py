@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 import blrinfer
-from blrinfer.converters import working
 from blrinfer.converters.api import compress_to
+from blrinfer.converters.blocks import working
 from blrinfer.converters.config import Config, Method
 from blrinfer.converters.training.reconstruction import Reconstruction
 from blrinfer.converters.training.scales import in_float32

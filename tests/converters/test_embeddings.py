@@ -12,7 +12,7 @@ from torch import nn
 
 import blrinfer
 from blrinfer.converters.config import Config
-from blrinfer.converters.embeddings import embedding_savings, embedding_storage, head_hessian, round_embeddings
+from blrinfer.converters.methods.embeddings import embedding_savings, embedding_storage, head_hessian, round_embeddings
 from blrinfer.models.embeddings import pack, unpack
 from blrinfer.models.layers import tensor_bytes
 from blrinfer.models.memory import HOST

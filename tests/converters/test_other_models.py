@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 
 import blrinfer
-from blrinfer.converters import working
+from blrinfer.converters.blocks import working
 from blrinfer.converters.training import reconstruction
 from blrinfer.errors import BlrinferError, CheckpointError
 from blrinfer.models.checkpoint.summary import inspect

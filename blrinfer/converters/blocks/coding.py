@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from blrinfer.converters.allocation.budget import Share
+from blrinfer.converters.blocks.working import WorkingBlock
 from blrinfer.converters.methods.structures import damped_fisher, start_fit
 from blrinfer.converters.methods.trellis import LayerEncoder, draft, input_scales, rotated_hessian
 from blrinfer.converters.methods.whitening import damped
 from blrinfer.converters.training.scales import in_float32
-from blrinfer.converters.working import WorkingBlock
 from blrinfer.formats.tlr import Factors
 from blrinfer.formats.weight import Weight
 

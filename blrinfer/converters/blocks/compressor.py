@@ -5,16 +5,16 @@ import copy
 from torch import Tensor, nn
 
 from blrinfer.converters.allocation.budget import Budget
+from blrinfer.converters.blocks.coding import Drafts, encode_layers
+from blrinfer.converters.blocks.working import WorkingBlock
 from blrinfer.converters.calibration.drift import Streams
 from blrinfer.converters.calibration.survey import BlockSurvey
-from blrinfer.converters.coding import Drafts, encode_layers
 from blrinfer.converters.context import Conversion
 from blrinfer.converters.methods.packing import pack_fit
 from blrinfer.converters.methods.structures import start_fit
 from blrinfer.converters.methods.tlr import TLRFit, fit_together, one_tile_if_better
 from blrinfer.converters.methods.trellis import draft
 from blrinfer.converters.training.reconstruction import Reconstruction
-from blrinfer.converters.working import WorkingBlock
 from blrinfer.errors import BlrinferError
 from blrinfer.formats.codecs import CODECS
 from blrinfer.models.layers import NEURON_ORDER, bias_of, free_parameter, set_dense, weight_of
