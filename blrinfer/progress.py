@@ -1,5 +1,6 @@
 """Progress on stderr: a bar on a terminal, and a line now and then in a log."""
 
+import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -12,11 +13,21 @@ from rich.progress import MofNCompleteColumn, Progress
 Item = TypeVar("Item")
 
 _SECONDS_BETWEEN_LINES = 20
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the newline
+
+
+def printable(text: str, encoding: str | None = None) -> str:
+    """Return text with escapes for control characters, which a terminal would obey, and for what `encoding` lacks.
+
+    Newlines and tabs stay, and carriage returns are dropped.
+    """
+    text = _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text.replace("\r", ""))
+    return text.encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8")
 
 
 def say(line: str, show: bool = True) -> None:
     if show:
-        print(line, file=sys.stderr, flush=True)
+        print(printable(line), file=sys.stderr, flush=True)
 
 
 def track(items: Sequence[Item], description: str, show: bool = True) -> Iterator[Item]:

@@ -9,7 +9,9 @@ from typing import Annotated, Any
 import typer
 
 from blrinfer.cli import converting, measuring, running
+from blrinfer.cli.options import expanding_home
 from blrinfer.errors import BlrinferError, is_out_of_memory, on_command_line
+from blrinfer.progress import say
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("compress")(converting.compress)
@@ -20,6 +22,8 @@ app.command("recover")(converting.recover)
 app.command("import")(converting.import_checkpoint)
 app.command("export")(converting.export)
 app.command("bench")(measuring.bench)
+for _command in app.registered_commands:
+    _command.callback = _command.callback and expanding_home(_command.callback)
 
 
 def _print_version(asked: bool) -> None:
@@ -36,7 +40,7 @@ def _options(
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+    say(f"warning: {message}")
 
 
 def _user_message(error: Exception) -> str | None:
@@ -62,7 +66,7 @@ def main(arguments: list[str] | None = None) -> None:
         except Exception as error:
             if (message := _user_message(error)) is None:
                 raise
-            print(f"error: {message}", file=sys.stderr)
+            say(f"error: {message}")
             sys.exit(1)
         finally:
             on_command_line.reset(earlier)

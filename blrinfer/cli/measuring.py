@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from blrinfer.cli.options import Cap, Device, Json, Model, Trust
-from blrinfer.cli.printing import quality_rows, table
+from blrinfer.cli.printing import quality_rows, table, write
 from blrinfer.errors import BlrinferError
 from blrinfer.sizes import parse_size, size
 
@@ -99,7 +99,7 @@ def bench(
     if as_json:
         print(json.dumps(result))
         return
-    print(f"{result['device']}, {result['dtype']}, back end {result['backend']}. Baseline: {result['baseline']}.")
+    write(f"{result['device']}, {result['dtype']}, back end {result['backend']}. Baseline: {result['baseline']}.\n")
     decode = "Decode, CUDA graph" if result["decode"]["cuda_graph"] else "Decode"
     table(
         [

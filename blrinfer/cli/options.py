@@ -1,9 +1,28 @@
 """Arguments and options that several commands share."""
 
+import functools
+import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+# These take a path or a name on the hub, so their type does not tell that they may be paths.
+_SOURCES = {"model", "source", "folder", "baseline", "teacher", "adapter", "calibration", "text", "images"}
+
+
+def expanding_home(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Return the command with `~` expanded in its paths. A shell leaves it in `--output=~/out`, and within quotes."""
+
+    @functools.wraps(command)
+    def expanded(**arguments: Any) -> Any:
+        for name, value in arguments.items():
+            if isinstance(value, Path) or (name in _SOURCES and isinstance(value, str)):
+                arguments[name] = type(value)(os.path.expanduser(value))
+        return command(**arguments)
+
+    return expanded
 
 
 def _trust(context: typer.Context, allowed: bool) -> bool:

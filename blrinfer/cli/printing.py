@@ -1,8 +1,11 @@
 """Formatting of tables and quality metrics for the terminal."""
 
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from blrinfer.progress import printable
 
 _METRICS = (
     ("perplexity", "Perplexity", ".3f", ""),
@@ -17,6 +20,11 @@ _METRICS = (
 )
 
 
+def write(text: str) -> None:
+    """Write a name or generated text to stdout at once, made safe for a terminal and its encoding."""
+    print(printable(text, sys.stdout.encoding), end="", flush=True)
+
+
 def grouped(names: Sequence[str]) -> str:
     """Join names into one line, where those that differ only in their numbers become a pattern with a count."""
     patterns: dict[str, list[str]] = {}
@@ -27,9 +35,10 @@ def grouped(names: Sequence[str]) -> str:
 
 def table(rows: Sequence[Sequence[object]]) -> None:
     """Print rows in columns that line up."""
-    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(str(cell).ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    cells = [[printable(str(cell), sys.stdout.encoding).replace("\n", r"\n") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
 def share_rows(report: Mapping[str, Any], prefix: str = "") -> list[tuple[str, str]]:

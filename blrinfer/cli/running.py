@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from blrinfer.cli.options import Checkpoint, Device, Json, Model, Trust
-from blrinfer.cli.printing import table
+from blrinfer.cli.printing import table, write
 from blrinfer.errors import BlrinferError
 from blrinfer.sizes import size
 
@@ -37,9 +37,7 @@ def generate(
     loaded = load_to_run(model, target)
     if seed is not None:
         torch.manual_seed(seed)
-    generation.stream(
-        loaded, tokenizer, tokens, max_new_tokens, temperature, lambda text: print(text, end="", flush=True)
-    )
+    generation.stream(loaded, tokenizer, tokens, max_new_tokens, temperature, write)
     print()
 
 
