@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from blrinfer.errors import BlrinferError, CheckpointError
-from blrinfer.integrations.transformers.registration import register_with_transformers as _register
+from blrinfer.integrations.registration import register_plugins as _register
 
 if TYPE_CHECKING:
     from blrinfer.converters.api import compress

@@ -1,0 +1,1 @@
+"""LoRA through peft, with adapters in the dense model's shapes and order of neurons."""
