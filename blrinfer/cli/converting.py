@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from blrinfer.cli.options import Cap, Checkpoint, Device, Json, Model, Overwrite, Seed, Trust, Window
+from blrinfer.cli.options import Adapter, Cap, Checkpoint, Device, Json, Model, Overwrite, Seed, Trust, Window
 from blrinfer.cli.printing import grouped, quality_rows, share_rows, table
 from blrinfer.progress import say
 from blrinfer.sizes import parse_share, parse_size, size
@@ -142,13 +142,14 @@ def import_checkpoint(
 def export(
     folder: Checkpoint,
     output: Annotated[Path, Option("--output", "-o", help="The folder for the dense model.")],
+    adapter: Adapter = None,
     overwrite: Overwrite = False,
     _: Trust = False,
 ) -> None:
     """Multiply the layers out into an ordinary checkpoint, for tools that do not know this format."""
     from blrinfer.converters.exporting import export
 
-    dense_bytes = export(folder, output, overwrite)
+    dense_bytes = export(folder, output, overwrite, adapter)
     table([("Saved", output), ("Size", size(dense_bytes))])
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from blrinfer.cli.options import Cap, Device, Json, Model, Trust
+from blrinfer.cli.options import Adapter, Cap, Device, Json, Model, Trust
 from blrinfer.cli.printing import quality_rows, table, write
 from blrinfer.errors import BlrinferError
 from blrinfer.sizes import parse_size, size
@@ -24,6 +24,7 @@ def evaluate(
     task_dir: Annotated[Path | None, Option(help="A folder with YAML files of your own tasks.")] = None,
     limit: Annotated[int | None, Option(min=1, help="Score only the first examples of each task.")] = None,
     baseline: Annotated[str | None, Option(help="A model to compare with, such as the dense one.")] = None,
+    adapter: Adapter = None,
     device: Device = None,
     max_gpu_memory: Cap = None,
     as_json: Json = False,
@@ -44,15 +45,15 @@ def evaluate(
     result: dict[str, Any] | None
     if tasks is not None:
         names = [name.strip() for name in tasks.split(",")]
-        result = measure_tasks(model, names, task_dir, limit, seq_len, baseline, device, cap)
+        result = measure_tasks(model, names, task_dir, limit, seq_len, baseline, device, cap, adapter)
     elif images is not None:
-        result = measure_images(model, images, baseline, device, cap)
+        result = measure_images(model, images, baseline, device, cap, adapter)
     else:
-        result = measure(model, text, seq_len, max_windows, baseline, device, cap)
+        result = measure(model, text, seq_len, max_windows, baseline, device, cap, adapter)
     if result is None:  # in a distributed run, only the first process reports
         return
     if as_json:
-        print(json.dumps(result))
+        print(json.dumps(result if adapter is None else result | {"adapter": str(adapter)}))
     elif tasks is not None:
         _print_tasks(result)
     else:

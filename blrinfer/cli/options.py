@@ -35,6 +35,7 @@ def _trust(context: typer.Context, allowed: bool) -> bool:
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")]
 Checkpoint = Annotated[Path, typer.Argument(metavar="DIR", help="A folder that blrinfer has written.")]
+Adapter = Annotated[Path | None, typer.Option(metavar="DIR", help="A LoRA adapter that peft has saved.")]
 Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. Default: a GPU if there is one.")]
 Cap = Annotated[
     str | None, typer.Option(metavar="SIZE", help="The most GPU memory to use, such as 8GB. Default: what is free.")

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from blrinfer.cli.options import Checkpoint, Device, Json, Model, Trust
+from blrinfer.cli.options import Adapter, Checkpoint, Device, Json, Model, Trust
 from blrinfer.cli.printing import table, write
 from blrinfer.errors import BlrinferError
 from blrinfer.sizes import size
@@ -20,6 +20,7 @@ def generate(
     chat: Annotated[bool, Option("--chat", help="Put the prompt in the model's chat template.")] = False,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
     seed: Annotated[int | None, Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")] = None,
+    adapter: Adapter = None,
     device: Device = None,
     _: Trust = False,
 ) -> None:
@@ -28,13 +29,14 @@ def generate(
         raise BlrinferError(f"--temperature must be 0 or more, and {temperature:g} was given")
     import torch
 
+    from blrinfer.integrations.peft.adapters import with_adapter
     from blrinfer.models import generation
     from blrinfer.models.checkpoint.load import load_to_run, load_tokenizer
     from blrinfer.models.devices import pick_device
 
     target, tokenizer = pick_device(device), load_tokenizer(model)
     tokens = generation.prompt_tokens(tokenizer, prompt, chat)
-    loaded = load_to_run(model, target)
+    loaded = with_adapter(load_to_run(model, target), adapter)
     if seed is not None:
         torch.manual_seed(seed)
     generation.stream(loaded, tokenizer, tokens, max_new_tokens, temperature, write)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from blrinfer.converters.methods.pruning import NeuronOrder
 from blrinfer.errors import BlrinferError
+from blrinfer.integrations.peft.adapters import merged
 from blrinfer.models.checkpoint.card import card_text
 from blrinfer.models.checkpoint.folder import EXPORTED, check_destination
 from blrinfer.models.checkpoint.load import build_meta_model, open_streamed, preprocessor_to_save
@@ -21,6 +22,8 @@ from blrinfer.models.layers import NEURON_ORDER, as_stored, bias_of, find_blocks
 from blrinfer.models.linear import CompressedLinear
 from blrinfer.models.memory import HOST
 from blrinfer.models.streaming import StreamedModel, named_tensors
+
+_MEASURED = ("held_out", "recoveries")
 
 
 def _spread(values: Tensor, places: Tensor, count: int, dim: int = 0) -> Tensor:
@@ -82,13 +85,16 @@ def densified(model: StreamedModel) -> StreamedModel:
 
 
 @torch.no_grad()
-def export(folder: Path, output: Path, overwrite: bool) -> int:
-    """Write a compressed checkpoint as a dense one, and return the bytes of its weights."""
+def export(folder: Path, output: Path, overwrite: bool, adapter: Path | None = None) -> int:
+    """Write a compressed checkpoint as a dense one, with any adapter merged in, and return the bytes of its weights."""
     report = inspect(folder)["report"]
     if module_config(folder) is not None:
         raise BlrinferError(f"export is for transformers models, and {folder} holds another module")
-    check_destination(output, overwrite, source=folder)
+    check_destination(output, overwrite, source=folder, adapter=adapter)
     preprocessor = preprocessor_to_save(folder)
     with open_streamed(folder) as model:
-        save_streamed(dense := densified(model), preprocessor, card_text(report, dense=True), output, overwrite)
+        dense = densified(model)
+        if adapter is not None:  # the report's figures are not those of the merged model
+            dense, report = merged(dense, adapter), {k: v for k, v in report.items() if k not in _MEASURED}
+        save_streamed(dense, preprocessor, card_text(report, dense=True), output, overwrite)
     return tensor_bytes(dense.meta_model)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from blrinfer.data.images import ImageBatches, list_images
 from blrinfer.errors import BlrinferError
+from blrinfer.integrations.peft.adapters import with_adapter
 from blrinfer.models.checkpoint.load import load_image_processor, load_to_run
 from blrinfer.models.devices import pick_device
 from blrinfer.models.examples import Example, outputs_of
@@ -59,11 +60,16 @@ def classify(
 
 
 def measure_images(
-    name: str, folder: str, baseline_name: str | None, device: str | None, cap: int | None = None
+    name: str,
+    folder: str,
+    baseline_name: str | None,
+    device: str | None,
+    cap: int | None = None,
+    adapter: Path | None = None,
 ) -> dict[str, Any]:
     memory, paths = memory_budget(pick_device(device), cap), list_images(folder, "--images")
     with enforcing(memory):
-        model = load_to_run(name, memory.device, "image")
+        model = with_adapter(load_to_run(name, memory.device, "image"), adapter)
         baseline = load_to_run(baseline_name, memory.device, "image") if baseline_name else None
         if baseline is not None and baseline.config.id2label != model.config.id2label:
             raise BlrinferError(f"{baseline_name} has other classes than {name}, so they cannot be compared")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ from blrinfer.data.text import WIKITEXT, read_windows, source_name, window_lengt
 from blrinfer.distributed import SINGLE_PROCESS, ProcessGroup, process_group
 from blrinfer.errors import BlrinferError, option
 from blrinfer.eval.scores import ROWS_AT_ONCE, Scores, evaluate, windows_at_once
+from blrinfer.integrations.peft.adapters import open_adapted, with_adapter
 from blrinfer.models.adapter import ModelAdapter, require_blockwise
-from blrinfer.models.checkpoint.load import load_config, load_to_run, load_tokenizer, open_streamed
+from blrinfer.models.checkpoint.load import load_config, load_to_run, load_tokenizer
 from blrinfer.models.checkpoint.schema import METHOD, quantization_method
 from blrinfer.models.devices import pick_device
 from blrinfer.models.footprint import Footprint, footprint
@@ -74,14 +76,16 @@ def evaluate_within(
     return scores.result(processes)
 
 
-def _scored(names: list[str], windows: Tensor, memory: MemoryBudget, processes: ProcessGroup) -> dict[str, float]:
+def _scored(
+    names: list[str], adapter: Path | None, windows: Tensor, memory: MemoryBudget, processes: ProcessGroup
+) -> dict[str, float]:
     with enforcing(memory), ExitStack() as stack:
         if all(quantization_method(load_config(name)) in (None, METHOD) for name in names):
-            models = [stack.enter_context(open_streamed(name)) for name in names]
+            models = [stack.enter_context(open_adapted(*pair)) for pair in zip(names, (adapter, None), strict=False)]
             return evaluate_within(memory, models, windows, processes.is_main, processes)
         # The layers of other quantizers cannot be read a block at a time.
         model, baseline, *_ = *(load_to_run(name, memory.device) for name in names), None
-        return evaluate(model, windows, baseline, processes.is_main, processes)
+        return evaluate(with_adapter(model, adapter), windows, baseline, processes.is_main, processes)
 
 
 def measure(
@@ -92,6 +96,7 @@ def measure(
     baseline: str | None = None,
     device: str | None = None,
     cap: int | None = None,
+    adapter: Path | None = None,
 ) -> dict[str, Any] | None:
     """Return a stored model's perplexity in the main process, and None in the others. `cap` is on device memory.
 
@@ -105,7 +110,7 @@ def measure(
     windows, whole = read_windows(source, "test", "--text", tokenizer, length, max_windows, special)
     scored = windows[:max_windows]
     with process_group(where) as (processes, where):
-        result = _scored(list(filter(None, (model, baseline))), scored, memory_budget(where, cap), processes)
+        result = _scored(list(filter(None, (model, baseline))), adapter, scored, memory_budget(where, cap), processes)
     if not processes.is_main:
         return None
     protocol = (

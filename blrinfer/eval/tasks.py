@@ -9,20 +9,27 @@ from typing import Any
 from blrinfer.data.text import window_length
 from blrinfer.errors import BlrinferError, explained
 from blrinfer.eval.perplexity import least_bytes
-from blrinfer.models.checkpoint.load import load_tokenizer, open_streamed
+from blrinfer.integrations.peft.adapters import open_adapted
+from blrinfer.models.checkpoint.load import load_tokenizer
 from blrinfer.models.devices import pick_device
 from blrinfer.models.footprint import footprint
 from blrinfer.models.memory import MemoryBudget, enforcing, memory_budget
 
 
 def _run_harness(
-    name: str, tasks: list[str], manager: Any, limit: int | None, seq_len: int | None, memory: MemoryBudget
+    name: str,
+    adapter: Path | None,
+    tasks: list[str],
+    manager: Any,
+    limit: int | None,
+    seq_len: int | None,
+    memory: MemoryBudget,
 ) -> Any:
     from lm_eval import simple_evaluate
     from lm_eval.models.huggingface import HFLM
 
     tokenizer = load_tokenizer(name)
-    with open_streamed(name) as model:
+    with open_adapted(name, adapter) as model:
         size, length = footprint(model.meta_model, memory.device), window_length(model.config, seq_len, 2048)
         memory.require(needed := least_bytes([size, size], length), "evaluation", "; a smaller --seq-len needs less")
         resident = int(min(size.blocks, (memory.bytes - needed) / size.block_bytes))
@@ -44,6 +51,7 @@ def measure_tasks(
     baseline: str | None,
     device: str | None,
     cap: int | None,
+    adapter: Path | None = None,
 ) -> dict[str, Any]:
     """Score the model and then the baseline, one in memory at a time. `folder` has YAML files of custom tasks."""
     if find_spec("lm_eval") is None:
@@ -59,6 +67,7 @@ def measure_tasks(
         raise BlrinferError(f"there is no task {unknown[0]!r}; see `lm-eval ls tasks`, or add yours with --task-dir")
     with enforcing(memory := memory_budget(pick_device(device), cap)), redirect_stdout(sys.stderr):
         ours, theirs = (
-            name and _run_harness(name, tasks, manager, limit, seq_len, memory) for name in (model, baseline)
+            name and _run_harness(name, own, tasks, manager, limit, seq_len, memory)
+            for name, own in ((model, adapter), (baseline, None))
         )
     return {"model": model, "baseline": baseline, "limit": limit, "tasks": ours, "baseline_tasks": theirs}

@@ -70,9 +70,7 @@ def sparse(name):
     return blrinfer.compress(model, 0.6, **tiny.QUICK)
 
 
-@pytest.mark.parametrize(
-    ("name", "targets"), [("phi3", "all-linear"), ("gpt2", "all-linear"), ("llama", ["up_proj"])]
-)
+@pytest.mark.parametrize(("name", "targets"), [("phi3", "all-linear"), ("gpt2", "all-linear"), ("llama", ["up_proj"])])
 def test_dense_layers_of_pruned_mlps(name, targets, tmp_path):
     small, dense = exported(sparse(name), tmp_path)
     last = [layer for layer in small.modules() if hasattr(layer, NEURON_ORDER)]

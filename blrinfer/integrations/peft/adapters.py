@@ -90,12 +90,11 @@ def merged(dense: StreamedModel, folder: Folder) -> StreamedModel:
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     for path, layer in shell.named_modules():
-        if isinstance(layer, BaseTunerLayer):
-            if (name := f"{path.replace('.base_layer', '')}.{getattr(layer, 'parameter_name', 'weight')}") in unread:
-                updates[name] = layer
-            else:
-                layer.merge()
-    tensors = named_tensors(shell := tuned.unload())
+        name = f"{path.replace('.base_layer', '')}.{getattr(layer, 'parameter_name', 'weight')}"
+        if isinstance(layer, BaseTunerLayer) and name in unread:
+            updates[name], layer.merge = layer, lambda **_: None  # its update is added when the weight is read
+    shell.config.tie_word_embeddings = False  # or peft would warn of that
+    tensors = named_tensors(shell := tuned.merge_and_unload())
     if tied and not torch.equal(shell.get_output_embeddings().weight, shell.get_input_embeddings().weight):
         _untie(result)
         result.config.tie_word_embeddings = result.config.get_text_config().tie_word_embeddings = False
