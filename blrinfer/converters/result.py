@@ -11,6 +11,7 @@ from blrinfer.converters.methods.pruning import NeuronOrder
 from blrinfer.converters.resume import Scratch
 from blrinfer.data.text import source_name
 from blrinfer.formats.codecs import FLOAT
+from blrinfer.models.checkpoint.card import source_metadata
 from blrinfer.models.checkpoint.schema import FORMAT_VERSION, BlrinferConfig, apply_records, layer_records
 from blrinfer.models.checkpoint.summary import summarize, uncompressed
 from blrinfer.models.experts import experts_in
@@ -60,6 +61,7 @@ class Result:
         summary = summarize(model)
         report = {
             "source": getattr(source, "name_or_path", ""),
+            "card": source_metadata(source),
             "keep": summary["keep"],
             "bits": summary["bits"],
             "structure": config.structure,

@@ -5,13 +5,17 @@ Hadamard blocks and multiplied by `channel_scales`. The head applies those two s
 """
 
 import math
+import warnings
 from typing import Any
 
 import torch
+from accelerate.hooks import attach_align_device_hook
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from blrinfer.compat import without_parameters
 from blrinfer.errors import BlrinferError, option
+from blrinfer.formats.codecs import FLOAT
 from blrinfer.formats.rotated import rotate
 
 EMBEDDING_BITS = {"int8": 8, "int6": 6, "int5": 5, "int4": 4}
@@ -58,6 +62,7 @@ class QuantizedRows(nn.Module):
         super().__init__()
         self.bits, (rows, self.width) = EMBEDDING_BITS[storage], dense.weight.shape
         self.packed = self.bits < 8
+        vars(self)["_shell"] = without_parameters(dense)  # which is no submodule
         self.padded_width = self.width + (-self.width % _LEAST_ROTATION if self.packed else 0)
         self.rotation = math.gcd(self.padded_width, _MOST_ROTATION)
         dtype = torch.uint8 if self.packed else torch.int8
@@ -85,6 +90,12 @@ class QuantizedRows(nn.Module):
     def to_dense(self) -> Tensor:
         return torch.cat([self.decode(part) for part in row_chunks(len(self.weight), self.width)])
 
+    def restored(self, weight: nn.Parameter) -> nn.Module:
+        """Return a module of the dense one's class, with this weight."""
+        dense = without_parameters(vars(self)["_shell"])
+        dense.weight = weight
+        return dense.train(self.training)
+
 
 class QuantizedEmbedding(QuantizedRows):
     def __init__(self, dense: Any, storage: str) -> None:
@@ -99,6 +110,12 @@ class QuantizedEmbedding(QuantizedRows):
     def forward(self, tokens: Tensor) -> Tensor:
         rows = self.decode(tokens)
         return rows if self._factor is None else rows * rows.new_full((), self._factor)
+
+    def restored(self, weight: nn.Parameter) -> nn.Module:
+        dense = super().restored(weight)
+        if self._factor is not None:  # a load leaves this buffer without a value
+            dense.embed_scale = torch.tensor(self._factor, device=weight.device)
+        return dense
 
 
 class QuantizedHead(QuantizedRows):
@@ -119,6 +136,10 @@ class QuantizedHead(QuantizedRows):
             logits[..., part] = x @ self._scaled_levels(part).T
         return logits if self.bias is None else logits + self.bias
 
+    def restored(self, weight: nn.Parameter) -> nn.Module:
+        (dense := super().restored(weight)).register_parameter("bias", self.bias)
+        return dense
+
 
 def quantized_ends(model: Any, storage: str) -> dict[Any, QuantizedRows]:
     """Map the model's embeddings, and its head if it has one, to quantized modules on the meta device."""
@@ -137,3 +158,20 @@ def swap_embeddings(model: Any, storage: str) -> dict[Any, QuantizedRows]:
     for dense, quantized in ends.items():
         model.set_submodule(names[dense], quantized)
     return ends
+
+
+@torch.no_grad()
+def restore_embeddings(model: Any) -> None:
+    """Decode a model's quantized embeddings and head into ordinary modules, whose rows can be added to and trained."""
+    ends = {name: module for name, module in model.named_modules() if isinstance(module, QuantizedRows)}
+    if any(end.weight.is_meta for end in ends.values()):
+        raise BlrinferError("quantized embeddings cannot be resized while they are offloaded; drop the device_map")
+    warnings.warn("the embeddings and the head become floating point, so that new rows can be trained", stacklevel=3)
+    weights: dict[int, nn.Parameter] = {}
+    for name, end in ends.items():
+        if id(end.weight) not in weights:
+            weights[id(end.weight)] = nn.Parameter(end.to_dense(), end.scales.requires_grad)
+        model.set_submodule(name, dense := end.restored(weights[id(end.weight)]))
+        if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
+            attach_align_device_hook(dense, end.weight.device)
+    model.config.quantization_config.embeddings = FLOAT.name

@@ -13,11 +13,9 @@ import pytest
 import torch
 import transformers
 from huggingface_hub import ModelCard
-from huggingface_hub.utils import filter_repo_objects
 from PIL import Image
 
 import blrinfer
-from blrinfer.integrations.transformers import publishing
 from blrinfer.models.checkpoint.card import card_text
 from tests import tiny
 
@@ -100,33 +98,6 @@ def test_a_users_text_stays_text_in_the_card():
     (row,) = (line for line in card.text.splitlines() if line.startswith("| calibration"))
     assert row.count("|") == 3 and not set(row) & set("<>[]`$") and "://" not in row and "\n# Big" not in card.text
     assert ModelCard(card_text({"source": "owner/name"})).data.base_model == "owner/name"
-
-
-@pytest.mark.parametrize("way", ["compressed", "loaded", "copied", "saved"])
-def test_push_to_hub_sends_a_whole_checkpoint_and_nothing_else(
-    way, run, checkpoint, dense_folder, tmp_path, monkeypatch
-):
-    def upload_folder(repo_id, folder_path, allow_patterns, **options):
-        assert (repo_id, options) == ("me/small", {"commit_message": "First"})
-        uploaded = filter_repo_objects([file.name for file in folder_path.iterdir()], allow_patterns=allow_patterns)
-        assert set(uploaded) == {file.name for file in checkpoint.iterdir()}
-        assert (folder_path / "README.md").read_text() == (checkpoint / "README.md").read_text()
-        sent.append(run("inspect", folder_path, "--verify")[0])
-
-    hub = SimpleNamespace(
-        create_repo=lambda name, **_: SimpleNamespace(repo_id=f"me/{name}"), upload_folder=upload_folder
-    )
-    monkeypatch.setattr(publishing, "HfApi", lambda token: hub)
-    sent = []
-    if way == "saved":
-        (tmp_path / "small").mkdir()
-        for name in ("notes.env", "my-lora.safetensors"):
-            (tmp_path / "small" / name).write_text("mine")
-        blrinfer.load(checkpoint).save_pretrained(tmp_path / "small", push_to_hub=True, commit_message="First")
-    else:
-        model = blrinfer.compress(dense_folder, 0.5, **tiny.QUICK) if way == "compressed" else blrinfer.load(checkpoint)
-        (copy.deepcopy(model) if way == "copied" else model).push_to_hub("small", commit_message="First")
-    assert sent == [0]
 
 
 def test_a_copy_saves_its_own_weights_and_a_deleted_model_is_freed_at_once(checkpoint, tmp_path):

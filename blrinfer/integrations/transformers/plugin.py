@@ -1,5 +1,6 @@
 """The transformers plug-in, which lets `from_pretrained` open a compressed checkpoint."""
 
+from pathlib import Path
 from typing import Any
 
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
@@ -29,6 +30,7 @@ class BlrinferQuantizer(HfQuantizer):
             raise BlrinferError("a compressed model loads from its folder or the hub, not from a state_dict")
         self.quantization_config.apply_to(model)
         check_tensors(model, kwargs["checkpoint_files"])
+        self.folder = Path(kwargs["checkpoint_files"][0]).absolute().parent  # where a save finds the tokenizer
         # Otherwise a tensor that transformers renames as it loads would keep its stored type, alone.
         self.pre_quantized = False
         return model

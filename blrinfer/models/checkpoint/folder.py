@@ -6,7 +6,9 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+import warnings
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -16,7 +18,7 @@ from blrinfer.errors import BlrinferError, CannotWrite, option
 from blrinfer.models.checkpoint.card import CARD, is_users_card
 from blrinfer.models.checkpoint.schema import METHOD
 
-MANIFEST = "blrinfer_files.json"  # a list of the files that blrinfer wrote
+MANIFEST = "blrinfer_files.json"  # the files that blrinfer wrote, each with its CRC-32 unless it holds weights
 EXPORTED = "exported_by_blrinfer"  # a field in the config of a dense export
 WEIGHTS = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
@@ -26,6 +28,9 @@ _STANDARD = {_CONFIG, "generation_config.json", "preprocessor_config.json", "cha
 _STANDARD |= {"tokenizer.json", "tokenizer_config.json"}
 # Loaders read these too, so one that is left over would become part of the next model.
 _ALSO_LOADED = {"added_tokens.json", "special_tokens_map.json", "adapter_config.json"}
+# What transformers' own `save_pretrained` writes. Any other file of a save only accompanies the model.
+_MODEL_FILES = re.compile(r"(generation_|adapter_)?config\.json|[^/]*\.py|(adapter_)?model[^/]*\.safetensors[^/]*")
+_TOKENIZER_FILES = re.compile(r"[^/]*(token|vocab|merges)[^/]*")
 
 
 def _files(folder: Path) -> set[str]:
@@ -39,14 +44,55 @@ def _has_our_config(folder: Path) -> bool:
     return False
 
 
+def _checksum(path: Path) -> int | None:
+    return None if path.suffix == ".safetensors" else zlib.crc32(path.read_bytes())
+
+
+def _manifest(folder: Path) -> dict[str, int | None] | None:
+    try:
+        listed = json.loads((folder / MANIFEST).read_text("utf-8"))
+        return listed if isinstance(listed, dict) else dict.fromkeys(map(str, listed))
+    except (OSError, ValueError, TypeError):
+        return None
+
+
+def _manifest_text(checksums: Mapping[str, int | None]) -> str:
+    return json.dumps({name: checksums[name] for name in sorted(checksums.keys() - {MANIFEST})}, indent=2)
+
+
+def manifest_for(folder: Path, names: set[str]) -> str:
+    """Return the text of a manifest that lists these files of the folder."""
+    return _manifest_text({name: _checksum(folder / name) for name in names})
+
+
 def _own_files(folder: Path) -> set[str]:
     """Return the relative paths of the files in the folder that blrinfer wrote."""
     present = _files(folder)
-    try:
-        listed = {MANIFEST, *json.loads((folder / MANIFEST).read_text("utf-8"))}
-    except (OSError, ValueError, TypeError):
+    if (manifest := _manifest(folder)) is not None:
+        listed = {MANIFEST, *manifest}
+    else:
         listed = {*_STANDARD, MANIFEST, *filter(WEIGHTS.fullmatch, present)} if _has_our_config(folder) else set()
     return (listed & present) - ({CARD} if is_users_card(folder) else set())
+
+
+def companions(names: set[str]) -> set[str]:
+    """Return those of a save's files that only accompany the model, such as its tokenizer's."""
+    return {name for name in names if not _MODEL_FILES.fullmatch(name) and not name.endswith(".safetensors")}
+
+
+def yielding(new: Path, names: set[str], folder: Path, where: object) -> set[str]:
+    """Return the files of a new save that give way to versions that the user has put in `folder`.
+
+    A tokenizer's files give way together. A warning says so, and calls the folder `where`.
+    """
+    written, offered = _manifest(folder) or {}, companions(names) - {CARD, MANIFEST}
+    present = {name: _checksum(folder / name) for name in offered if (folder / name).is_file()}
+    theirs = {name for name, found in present.items() if found not in (written.get(name), _checksum(new / name))}
+    if theirs:
+        warnings.warn(f"{where} has its own {', '.join(sorted(theirs))}, which this save leaves there", stacklevel=4)
+    if any(map(_TOKENIZER_FILES.fullmatch, theirs)):
+        theirs |= set(filter(_TOKENIZER_FILES.fullmatch, offered))
+    return theirs | ({CARD} if is_users_card(folder) else set())
 
 
 def check_destination(folder: Path, overwrite: bool, **inputs: str | os.PathLike[str] | None) -> None:
@@ -72,17 +118,16 @@ def check_destination(folder: Path, overwrite: bool, **inputs: str | os.PathLike
         raise BlrinferError(f"cannot write {folder}: {parent} is not a writable folder")
 
 
-def _write_manifest(path: Path, names: set[str]) -> None:
-    path.write_text(json.dumps(sorted(names - {MANIFEST}), indent=2), "utf-8")
-
-
-def _install(new: Path, folder: Path, stale: set[str]) -> set[str]:
+def _install(new: Path, folder: Path, stale: set[str], kept: Set[str] = frozenset()) -> set[str]:
     """Move a complete checkpoint's files into the folder, delete the `stale` ones, and return the names written.
 
-    The config is deleted first and arrives last, so a mixture of two checkpoints never loads.
+    The config is deleted first and arrives last, so a mixture of two checkpoints never loads. `kept` names the new
+    files that stay behind.
     """
-    names, earlier = _files(new) - ({CARD} if is_users_card(folder) else set()), _own_files(folder)
-    _write_manifest(new / MANIFEST, names | earlier)
+    names = _files(new) - kept - ({CARD} if is_users_card(folder) else set())
+    earlier = {name: (_manifest(folder) or {}).get(name) for name in _own_files(folder) - kept}
+    checksums = {name: _checksum(new / name) for name in names}
+    (new / MANIFEST).write_text(_manifest_text(checksums | earlier), "utf-8")
     if not folder.exists():
         new.rename(folder)
         return names | {MANIFEST}
@@ -92,25 +137,39 @@ def _install(new: Path, folder: Path, stale: set[str]) -> set[str]:
     for name in sorted(names, key=_CONFIG.__eq__):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (new / name).replace(folder / name)
-    _write_manifest(new / MANIFEST, names | (earlier - stale))
+    left = {name: checksum for name, checksum in earlier.items() if name not in stale}
+    (new / MANIFEST).write_text(_manifest_text(left | checksums), "utf-8")
     (new / MANIFEST).replace(folder / MANIFEST)
     return names | {MANIFEST}
 
 
+@contextmanager
+def _staging(parent: Path, prefix: str) -> Iterator[Path]:
+    """Yield a path in a hidden, temporary folder, after removing those that killed runs left."""
+    for leftover in parent.glob(f"{glob.escape(prefix)}*"):
+        # A killed run leaves only "new". Anything else may be the only copy of something.
+        if leftover.is_dir() and set(os.listdir(leftover)) <= {"new"}:
+            shutil.rmtree(leftover)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=parent) as staging:
+        yield Path(staging, "new")
+
+
 def save_into(folder: Path, write: Callable[[Path], None]) -> set[str]:
     """Put what `write` saves into any folder, as `save_pretrained` does, and return the names written."""
-    if folder.is_file():
+    if (folder := Path(os.path.expanduser(folder))).is_file():
         raise BlrinferError(f"{folder} is a file; choose a folder")
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".blrinfer-", dir=folder) as new:
-        write(Path(new))
-        if not (names := _files(Path(new))):  # as in every process of a distributed run but the first
+    # The processes of a distributed run all save into one folder, and each clears only its own leftovers.
+    with _staging(folder, f".blrinfer-{os.environ.get('RANK', 0)}-") as new:
+        new.mkdir()
+        write(new)
+        if not (names := _files(new)):  # as in every process of a distributed run but the first
             return names
         # A single file of an earlier save would be loaded in place of new shards.
         stale = set(filter(WEIGHTS.fullmatch, _files(folder))) if any(map(WEIGHTS.fullmatch, names)) else set()
         if theirs := stale - names - _own_files(folder):
             raise BlrinferError(f"{folder} holds your {min(theirs)}, which this save would delete; move it out")
-        return _install(Path(new), folder, stale)
+        return _install(new, folder, stale, yielding(new, names, folder, folder))
 
 
 @contextmanager
@@ -118,15 +177,10 @@ def staged(folder: Path, overwrite: bool) -> Iterator[Path]:
     """Yield a hidden path to write a checkpoint to. Once it is complete, it replaces the one in `folder`."""
     check_destination(folder, overwrite)
     folder = folder.resolve()
-    prefix = f".{folder.name}.blrinfer-"
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        for leftover in folder.parent.glob(f"{glob.escape(prefix)}*"):
-            # A killed run leaves only "new". Anything else may be the only copy of something.
-            if leftover.is_dir() and set(os.listdir(leftover)) <= {"new"}:
-                shutil.rmtree(leftover)
-        with tempfile.TemporaryDirectory(prefix=prefix, dir=folder.parent) as staging:
-            yield (new := Path(staging, "new"))
+        with _staging(folder.parent, f".{folder.name}.blrinfer-") as new:
+            yield new
             if clash := (_files(new) & _files(folder)) - (own := _own_files(folder)) - {CARD}:
                 raise CannotWrite(f"{folder} holds your {min(clash)}, and so does the new model; move yours out")
             _install(new, folder, own)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -100,7 +101,7 @@ def load(model: Source, *, like: nn.Module | None = None, **kwargs: Any) -> Any:
     Keywords go to transformers' `from_pretrained`: `device_map`, `dtype` and so on. For any other module, `like` is a
     dense one of its architecture, which is left as it is. That and a DiT take a folder, a `dtype` and one device.
     """
-    if (config := module_config(model)) is not None:
+    if (config := module_config(model := os.path.expanduser(model))) is not None:
         if unknown := kwargs.keys() - {"device_map", "dtype"}:
             raise BlrinferError(f"{min(unknown)} is for transformers models, and {model} holds another module")
         return load_module(Path(model), config, like, **kwargs)

@@ -57,7 +57,7 @@ def _write(model: Any, folder: Path) -> None:
     tensors = {names[0]: tensor.detach().to("cpu", copy=True).contiguous() for names, tensor in _names_by_tensor(model)}
     save_file(tensors, folder / _WEIGHTS, header_for(tensors))
     sort_headers(folder)
-    write_card(folder, card_text(model.quantization_config.report))
+    write_card(folder, card_text(model.quantization_config.report, needs_like=not is_dit(model)))
     (folder / "config.json").write_text(json.dumps(config, indent=2), "utf-8")
 
 

@@ -18,6 +18,7 @@ from blrinfer.errors import CheckpointError
 from blrinfer.models.layers import NEURON_ORDER, base_of, source_shape_of
 
 _CHECKSUMS_KEY = "blrinfer_crc32"
+_PENDING = 2**32  # no CRC-32, and as long as any in JSON
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -98,18 +99,30 @@ def _checksum(tensor: Tensor) -> int:
 
 
 def header_for(tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    """Return safetensors metadata with the CRC-32 of each tensor that is not offloaded."""
-    sums = {name: _checksum(tensor) for name, tensor in tensors.items() if not tensor.is_meta}
+    """Return safetensors metadata with the CRC-32 of each tensor. `sort_headers` adds those of offloaded ones."""
+    sums = {name: _PENDING if tensor.is_meta else _checksum(tensor) for name, tensor in tensors.items()}
     return {"format": "pt", _CHECKSUMS_KEY: json.dumps(sums, separators=(",", ":"))}
 
 
+def _completed(path: Path) -> dict[str, str]:
+    """Return a file's metadata, with the checksums that were pending taken from its tensors."""
+    with safe_open(path, "pt") as file:
+        metadata, names = file.metadata() or {}, set(file.keys())
+        if _CHECKSUMS_KEY in metadata:
+            sums = json.loads(metadata[_CHECKSUMS_KEY])
+            sums |= {name: _checksum(file.get_tensor(name)) for name in names if sums.get(name) == _PENDING}
+            metadata[_CHECKSUMS_KEY] = json.dumps(sums, separators=(",", ":"))
+    return metadata
+
+
 def sort_headers(folder: Path) -> None:
-    """Sort the weight files' metadata in place. safetensors orders it at random, and saves must be reproducible."""
+    """Complete and sort the weight files' metadata in place. safetensors' order is random, and saves must repeat."""
     for path in folder.glob("model*.safetensors"):
+        metadata = _completed(path)
         with path.open("r+b") as file:
             length = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(length))
-            header["__metadata__"] = dict(sorted(header.get("__metadata__", {}).items()))
+            header["__metadata__"] = dict(sorted(metadata.items()))
             if len(text := json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()) <= length:
                 file.seek(8)
                 file.write(text.ljust(length))
