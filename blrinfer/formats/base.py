@@ -65,6 +65,10 @@ class Codec:
         """Undo `expand` for a matrix whose values have moved, with no new rounding. The codec may have to change."""
         return self, [(values.contiguous(),) for (values,) in factors]
 
+    def edges(self, layout: Layout, dim: int) -> Sequence[int]:
+        """Return those of the layout's edges at which its codes can be sliced."""
+        return layout.edges(dim)
+
     def slice(self, layout: Layout, stored: Sequence[Tensors], dim: int, start: int, stop: int) -> Parts:
         """Return outputs (`dim` 0) or inputs (`dim` 1) `start:stop` of a weight, with no new rounding."""
         return self._collapse_all([layout.slice(own, dim, start, stop) for own in self._expand_all(layout, stored)])

@@ -70,6 +70,10 @@ class Layout(ABC):
     def slice(self, factors: Sequence[Tensor], dim: int, start: int, stop: int) -> tuple["Layout", list[Tensor]]:
         """Return the layout and factors of outputs (`dim` 0) or inputs (`dim` 1) `start:stop`."""
 
+    def edges(self, dim: int) -> Sequence[int]:
+        """Return the places, in order, at which outputs (`dim` 0) or inputs (`dim` 1) can be sliced."""
+        return range(self.shape[dim] + 1)
+
     def join(self, factors: Sequence[Tensor], other: "Layout", others: Sequence[Tensor]) -> Any:
         """Return the layout and factors of this matrix above another, or None if no one layout holds both."""
         return None

@@ -84,6 +84,9 @@ class RotatedLayout(TLRLayout):
     def by_depth(self, factors: Sequence[Tensor], back: bool = False) -> list[Tensor]:
         return [*super().by_depth(factors[:2], back), *factors[2:]]
 
+    def edges(self, dim: int) -> Sequence[int]:
+        return range(0, self.shape[dim] + 1, self.rotation if dim else 1)
+
     def slice(self, factors: Sequence[Tensor], dim: int, start: int, stop: int) -> tuple[Layout, list[Tensor]]:
         if dim and (start % self.rotation or stop % self.rotation):
             raise BlrinferError(f"rotated inputs are sliced at multiples of {self.rotation}, not at {start} and {stop}")

@@ -187,6 +187,9 @@ class TLRLayout(Layout):
         panels = zip(outer.split([depth * width for depth, width in shapes]), shapes, strict=True)
         return [torch.cat([panel.view(shape[::-1] if back else shape).T.flatten() for panel, shape in panels]), inner]
 
+    def edges(self, dim: int) -> Sequence[int]:
+        return range(0, self.shape[dim] + 1, len(self.heights) if self.interleaved and dim == 0 else 1)
+
     def slice(self, factors: Sequence[Tensor], dim: int, start: int, stop: int) -> tuple[Layout, list[Tensor]]:
         sizes = [self.heights, self.widths]
         spans, rows = overlaps(sizes[dim], start, stop), len(self.heights)

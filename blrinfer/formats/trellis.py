@@ -8,7 +8,7 @@ block, and a hash of the state gives the level. A value is its level times the s
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -263,9 +263,14 @@ class Trellis(Codec):
         )
         return layout, replace(self, bits=bits), list(stored)
 
+    def edges(self, layout: Layout, dim: int) -> Sequence[int]:
+        layout = self._checked(layout)
+        tiles = pairwise(accumulate((layout.heights, layout.widths)[dim], initial=0))
+        return [*(edge for tile in tiles for edge in range(*tile, _slice_step(layout, dim))), layout.shape[dim]]
+
     def slice(self, layout: Layout, stored: Sequence[Tensors], dim: int, start: int, stop: int) -> Parts:
         layout = self._checked(layout)
-        sizes, step = (layout.heights, layout.widths)[dim], max(BLOCK, layout.rotation) if dim else BLOCK
+        sizes, step = (layout.heights, layout.widths)[dim], _slice_step(layout, dim)
         spans, rows = overlaps(sizes, start, stop), self._by_tile(layout, stored)
         if any(span.start % step or (span.stop % step and span.stop < sizes[n]) for n, span in spans.items()):
             raise BlrinferError(
@@ -294,6 +299,10 @@ class Trellis(Codec):
 
 def _blocks_of(span: range) -> slice:
     return slice(span.start // BLOCK, -(-span.stop // BLOCK))
+
+
+def _slice_step(layout: RotatedLayout, dim: int) -> int:
+    return max(BLOCK, layout.rotation) if dim else BLOCK
 
 
 def _cut_outputs(tile: _Coded, span: range) -> _Coded:

@@ -1,6 +1,7 @@
 """A weight is a structure times a codec. Slices and joins are exact, and are made in memory: no file holds one."""
 
 import json
+from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
@@ -92,6 +93,12 @@ class Weight(NamedTuple):
         """Return outputs (`dim` 0) or inputs (`dim` 1) `start:stop`. A tile that is cut keeps all its other factor."""
         _check_span(self.shape, dim, start, stop)
         return Weight(*self.codec.slice(self.layout, self.stored, dim, start, stop))
+
+    def enclosing(self, dim: int, start: int, stop: int) -> tuple[int, int]:
+        """Return the start and stop of the shortest slice that can be made and holds `start:stop`."""
+        _check_span(self.shape, dim, start, stop)
+        edges = self.codec.edges(self.layout, dim)
+        return edges[bisect_right(edges, start) - 1], edges[bisect_left(edges, stop)]
 
     def merge(self, other: "Weight") -> "Weight | None":
         """Return this weight above another as one, or None if that would take another structure or more scales."""

@@ -63,6 +63,17 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=1e-12)
 
 
+@pytest.mark.parametrize(("structure", "codec"), [*((name, "float") for name in STRUCTURES), ("rotated", "trellis")])
+@settings(max_examples=10)
+@given(data=st.data())
+def test_a_span_is_enclosed_by_the_nearest_edges(structure, codec, data):
+    weight, dim = random_weight(data.draw(LAYOUTS[structure]), codec), data.draw(st.integers(0, 1))
+    start, edges = data.draw(st.integers(0, weight.shape[dim] - 1)), edges_of(weight, dim)
+    stop = data.draw(st.integers(start + 1, weight.shape[dim]))
+    nearest = max(edge for edge in edges if edge <= start), min(edge for edge in edges if edge >= stop)
+    assert weight.enclosing(dim, start, stop) == nearest
+
+
 def test_every_structure_is_drawn():
     assert LAYOUTS.keys() == STRUCTURES.keys()
     assert {codec for _, codec in PAIRS} == CODECS.keys()
