@@ -44,6 +44,7 @@ def compress(
     max_size: Annotated[
         str | None, Option(metavar="SIZE", help="Make the best model whose files fit, such as 5GB.")
     ] = None,
+    tensor_parallel: Annotated[int, Option(help="Cut tiles at the shards of this many GPUs, for serving.")] = 1,
     max_gpu_memory: Cap = None,
     scratch_dir: Annotated[
         Path | None, Option(help="Where to keep files while it works. Default: beside the output.")
@@ -65,7 +66,7 @@ def compress(
         "embedding_dtype": embedding_dtype,
         "max_size": parse_size(max_size, "--max-size"),
     }
-    config = Config.from_options(share, structure, grid, recipe, **windows, **sizes)
+    config = Config.from_options(share, structure, grid, recipe, **windows, **sizes, tensor_parallel=tensor_parallel)
     output = output or Path(f"{Path(model).resolve().name}-blr")
     report: dict[str, Any] | None
     if dry_run:

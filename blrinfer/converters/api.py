@@ -43,6 +43,7 @@ def compress(
     factor_dtype: str = "auto",
     embedding_dtype: str = "auto",
     max_size: str | int | None = None,
+    tensor_parallel: int = 1,
     max_gpu_memory: str | int | None = None,
     scratch_dir: str | os.PathLike[str] | None = None,
     trust_remote_code: bool = False,
@@ -75,6 +76,8 @@ def compress(
         embedding_dtype: "int8", "int6", "int5" or "int4" for the embeddings and the head, or "float". With a
             `max_size` under nine tenths of the source, "auto" is the integer type that suits it, and else float.
         max_size: A cap on all the checkpoint's files, in bytes or as "5GB". Then keep has no default, and is a cap.
+        tensor_parallel: The number of GPUs that will serve the model together. Tiles are cut at the edges of their
+            shards, so that each GPU holds and multiplies only its own.
         max_gpu_memory: A cap on the device's memory, in bytes or as "8GB". A result that is larger than the cap, or
             than what is free, comes back on the CPU.
         scratch_dir: Where to keep files while it works: by default the system's temporary folder. If it is
@@ -109,6 +112,7 @@ def compress(
         factor_dtype=factor_dtype,
         embedding_dtype=embedding_dtype,
         max_size=parse_size(max_size, "max_size"),
+        tensor_parallel=_whole(tensor_parallel, "tensor_parallel"),
     )
     memory = memory_budget(pick_device(device), parse_size(max_gpu_memory, "max_gpu_memory"))
     with trusting(trust_remote_code):

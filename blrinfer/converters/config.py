@@ -7,7 +7,7 @@ from typing import Any
 from blrinfer.converters.recipe import Recipe
 from blrinfer.errors import BlrinferError, option
 from blrinfer.formats.codecs import CODECS, FLOAT, Codec
-from blrinfer.formats.grid import Grid, Tiling
+from blrinfer.formats.grid import Grid, Shards, Tiling
 from blrinfer.models.embeddings import EMBEDDING_BITS
 
 _UNPRUNED_BITS = 3  # from here up a coarser code costs less than lost neurons, so the survey saves itself their widths
@@ -53,6 +53,8 @@ class Config:
     embedding_dtype: str = "auto"
     max_size: int | None = None  # of all the checkpoint's files. With it, a keep of 1 is no cap
     bits: float | None = None  # that the linear layers store for each of the source's weights. Likewise
+    tensor_parallel: int = 1
+    shards: Shards | None = None  # where that cuts one layer, in the config for that layer
 
     def __post_init__(self) -> None:
         if not 0 < self.keep <= 1:
@@ -75,7 +77,12 @@ class Config:
                 raise BlrinferError(f"{option(name)} takes {', '.join(known)}, and {getattr(self, name)!r} was given")
         if self.structure == "lowrank" and self.grid not in (None, Grid()):
             raise BlrinferError(f"the lowrank structure has one tile a layer; drop {option('grid')}, or choose tlr")
-        check_counts(self, samples=1)
+        check_counts(self, samples=1, tensor_parallel=1)
+        if self.tensor_parallel > 1 and self.structure in ("lowrank", "blast"):
+            raise BlrinferError(
+                f"every shard of a {self.structure} layer needs the whole of one factor; "
+                f"drop {option('tensor_parallel')}, or choose another {option('structure')}"
+            )
         if self.structure == "blast" and self.codecs != [FLOAT]:
             dropped = f"{option('factor_dtype')}, {option('bits')} and {option('max_size')}"
             raise BlrinferError(f"BLAST's factors stay in the model's type; drop {dropped}")
@@ -107,7 +114,8 @@ class Config:
         """Return a layer's tiles. By default they are strips no shorter than the hidden size: finer ones fit worse."""
         default = {"lowrank": Grid(), "monarch": Grid(4, 4), "blast": Grid(4, 4)}.get(self.structure)
         strips = Grid(max(1, min(self.method.strips, max(height, width) // hidden_size)), strips=True)
-        return (self.grid or default or strips).over(height, width, any(codec.searched for codec in self.codecs))
+        rotated = any(codec.searched for codec in self.codecs)
+        return (self.grid or default or strips).over(height, width, rotated, self.shards)
 
     def damped_for(self, rows: int, hidden_size: int, fisher_too: bool) -> "Config":
         """Return the config for statistics of that many rows. With few a channel, small eigenvalues are chance."""

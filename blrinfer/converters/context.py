@@ -4,7 +4,7 @@ import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +12,7 @@ import torch
 from blrinfer.converters.config import Config
 from blrinfer.converters.resume import Scratch
 from blrinfer.distributed import ProcessGroup
+from blrinfer.formats.grid import Shards
 from blrinfer.models.adapter import ModelAdapter
 from blrinfer.models.memory import MemoryBudget
 from blrinfer.progress import say, track
@@ -51,12 +52,13 @@ class Conversion(Run):
         """The type of the operands of large products, and of the streams on disk."""
         return torch.bfloat16 if self.adapter.half else torch.float32
 
-    def config_for(self, rows: int) -> Config:
-        """Return the config with the damping for a layer that saw that many rows.
+    def config_for(self, rows: int, shards: Shards | None = None) -> Config:
+        """Return the config for a layer that saw that many rows, with its damping and its shards.
 
         An example of any model but a language model gives few independent gradients, so its Fisher matrix needs it too.
         """
-        return self.config.damped_for(rows, self.adapter.hidden_size, fisher_too=not self.adapter.is_text)
+        config = self.config.damped_for(rows, self.adapter.hidden_size, fisher_too=not self.adapter.is_text)
+        return replace(config, shards=shards)
 
 
 Result = TypeVar("Result")

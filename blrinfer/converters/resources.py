@@ -88,7 +88,8 @@ def bytes_for_layers(model: Any, preprocessor: Any, config: Config) -> float:
     weights = [weight_of(layer) for layer in target_layers(model).values()]
     tilings = (config.tiling(len(own), own.shape[1], 1) for own in weights)  # a hidden size of 1 gives the most tiles
     other = tensor_bytes(model) - sum(weight.nbytes for weight in weights) - embedding_savings(model, config)
-    other += _BYTES_A_CHECKPOINT + sum(_BYTES_A_LAYER + _BYTES_A_TILE * len(t.heights) * len(t.widths) for t in tilings)
+    a_tile = _BYTES_A_TILE * (3 * config.tensor_parallel if config.tensor_parallel > 1 else 1)  # shards of q, k, v
+    other += _BYTES_A_CHECKPOINT + sum(_BYTES_A_LAYER + a_tile * len(t.heights) * len(t.widths) for t in tilings)
     other += preprocessor_bytes(preprocessor)
     if config.max_size <= other:
         raise BlrinferError(
@@ -137,8 +138,15 @@ def linear_values(model: Any, config: Config) -> tuple[float, int]:
     return sum(min(math.prod(shape), (ranks[name] or math.inf) * sum(shape)) for name, shape in shapes.items()), dense
 
 
+def _check_heads(model: Any, shards: int) -> None:
+    text_config = model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
+    if (heads := getattr(text_config, "num_attention_heads", 0)) % shards:
+        raise BlrinferError(f"{option('tensor_parallel', shards)} does not divide the model's {heads} attention heads")
+
+
 def plan_conversion(model: Any, config: Config, memory: MemoryBudget, processes: int = 1, on_text: bool = True) -> Plan:
     """Plan the conversion of a meta model, and refuse one that the device's memory cannot hold."""
+    _check_heads(model, config.tensor_parallel)
     (stored, linear), weights = linear_values(model, config), map(weight_of, target_layers(model).values())
     dense_bytes = sum(weight.nbytes for weight in weights)
     fitted = min(

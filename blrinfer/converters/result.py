@@ -70,6 +70,7 @@ class Result:
             "embedding_dtype": self.embeddings,
             "max_size": config.max_size,
             "max_bits": config.bits,
+            "tensor_parallel": config.tensor_parallel,
             "seed": config.seed,
             "calibration": source_name(config.calibration),
             "dense_bytes": tensor_bytes(source),

@@ -13,7 +13,7 @@ from blrinfer.converters.methods.tlr import TLRFit
 from blrinfer.converters.methods.trellis import LayerEncoder, draft, input_scales, rotated_hessian
 from blrinfer.converters.methods.whitening import damped
 from blrinfer.converters.training.scales import in_float32
-from blrinfer.formats.grid import Grid
+from blrinfer.formats.grid import Grid, rotation_for
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -34,8 +34,9 @@ def problem(height, width, grid="1x1", device="cpu"):
 def encode(fit, ranks, bits, dtype=torch.bfloat16):
     """Return the weight and its loss."""
     fit.sweep(ranks)
-    scales = input_scales([fit.weight], fit.hessian, dtype)
-    encoder = LayerEncoder(fit.weight, fit.weight, fit.fisher, rotated_hessian(fit.hessian, scales), scales, Method())
+    scales = input_scales([fit.weight], fit.hessian, rotation := rotation_for(*fit.tiling.widths), dtype)
+    hessian = rotated_hessian(fit.hessian, scales, rotation)
+    encoder = LayerEncoder(fit.weight, fit.weight, fit.fisher, hessian, scales, rotation, Method())
     error = in_float32(weight := encoder.encode(fit.tiling, draft(fit), bits)) - fit.target
     return weight, ((fit.fisher @ error) * (error @ fit.hessian)).sum().item()
 

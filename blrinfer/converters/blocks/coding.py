@@ -8,6 +8,7 @@ from blrinfer.converters.methods.structures import damped_fisher, start_fit
 from blrinfer.converters.methods.trellis import LayerEncoder, draft, input_scales, rotated_hessian
 from blrinfer.converters.methods.whitening import damped
 from blrinfer.converters.training.scales import in_float32
+from blrinfer.formats.grid import rotation_for
 from blrinfer.formats.tlr import Factors
 from blrinfer.formats.weight import Weight
 
@@ -25,16 +26,14 @@ def _encode_group(work: WorkingBlock, shares: Mapping[str, Share], drafts: Draft
             drafts[name], fitted[name] = draft(fit), fit.weight
             del fit
     hessian = damped(hessian, config.method.hessian_damping)
-    scales = input_scales(list(fitted.values()), hessian, adapter.stored_dtype(work.index, names[0]))
-    hessian = rotated_hessian(hessian, scales)
+    tilings = {name: config.tiling(len(own), own.shape[1], adapter.hidden_size) for name, own in fitted.items()}
+    rotation = rotation_for(*(width for tiling in tilings.values() for width in tiling.widths))
+    scales = input_scales(list(fitted.values()), hessian, rotation, adapter.stored_dtype(work.index, names[0]))
+    hessian = rotated_hessian(hessian, scales, rotation)
     for name, share in shares.items():
-        fisher, (height, width) = (
-            damped_fisher(config.method, work.fishers.pop(name).to(work.run.device)),
-            fitted[name].shape,
-        )
-        encoder = LayerEncoder(targets.pop(name), fitted.pop(name), fisher, hessian, scales, config.method)
-        tiling, factors = config.tiling(height, width, adapter.hidden_size), drafts.pop(name, [None] * len(share.bits))
-        weights[name] = encoder.encode(tiling, factors, share.bits)
+        fisher = damped_fisher(config.method, work.fishers.pop(name).to(work.run.device))
+        encoder = LayerEncoder(targets.pop(name), fitted.pop(name), fisher, hessian, scales, rotation, config.method)
+        weights[name] = encoder.encode(tilings[name], drafts.pop(name, [None] * len(share.bits)), share.bits)
         del encoder, fisher
         work.set_weight(name, in_float32(weights[name]))
     return weights

@@ -26,7 +26,7 @@ class BlockCompressor:
     def __init__(self, run: Conversion, budget: Budget, index: int, survey: BlockSurvey, streams: Streams) -> None:
         self.run, self.budget, self.index, self.wiring, self.streams = run, budget, index, survey.wiring, streams
         kept = {mlp.consumer: budget.chosen[index, mlp.consumer] for mlp in survey.mlps}
-        self.mlps = [mlp._replace(order=mlp.order[: kept[mlp.consumer].neurons]) for mlp in survey.mlps]
+        self.mlps = [mlp._replace(order=mlp.order[mlp.first(kept[mlp.consumer].neurons).order]) for mlp in survey.mlps]
         self.loss = sum(candidate.loss for candidate in kept.values())  # of pruning, and then of each fit
         self.gradient = run.scratch.load_stream(f"gradient-{index}", run.adapter.home)
         self.shares = {name: budget.shares[index, name] for name in self.wiring.names}
@@ -113,7 +113,7 @@ class BlockCompressor:
         for names in pools.values():
             ranks, values = budget.draw([(self.index, name) for name in names])
             multiplier = fit_together([group[name] for name in names], ranks, values, sweeps)
-            if config.chooses_grid:
+            if config.chooses_grid and config.tensor_parallel == 1:
                 group |= {name: one_tile_if_better(group[name], multiplier) for name in names}
                 if not budget.undrawn and all(len(group[name].whiteners) == 1 for name in names):
                     # No later layer can use what one tile saves over strips, so it goes into rank here.

@@ -9,6 +9,7 @@ from blrinfer.converters.calibration.statistics import block_statistics
 from blrinfer.converters.config import Config
 from blrinfer.converters.context import Conversion
 from blrinfer.converters.methods.pruning import NeuronOrder
+from blrinfer.converters.methods.sharding import plan_shards
 from blrinfer.models.adapter import Stream
 from blrinfer.models.layers import bias_of, set_dense, weight_of
 from blrinfer.models.tracing import Wiring
@@ -26,6 +27,7 @@ class WorkingBlock:
         statistics = block_statistics(run, index, dense, wiring, passes, hessians=not self._corrects_drift)[0]
         self.fishers, self.hessians, self.rows = statistics.fishers, statistics.hessians, statistics.rows
         self.source_weights = sum(weight_of(dense.get_submodule(name)).numel() for name in wiring.names)
+        self._shards = plan_shards(dense, self.groups, run.adapter.hidden_size, run.config.tensor_parallel)
         pruned = run.adapter.copy(dense)
         for mlp in mlps:
             mlp.apply(pruned)
@@ -38,7 +40,7 @@ class WorkingBlock:
         return self.wiring.experts + self.wiring.groups
 
     def config(self, name: str) -> Config:
-        return self.run.config_for(self.rows.get(name, 0))
+        return self.run.config_for(self.rows.get(name, 0), self._shards.get(name))
 
     def weight(self, name: str) -> Tensor:
         return weight_of(self.block.get_submodule(name))

@@ -11,6 +11,7 @@ from blrinfer.converters.calibration.statistics import Statistics, block_statist
 from blrinfer.converters.context import Conversion
 from blrinfer.converters.methods.pruning import NeuronOrder, PrunedConsumer, sorted_mlps, submatrix
 from blrinfer.converters.methods.rates import encoding
+from blrinfer.converters.methods.sharding import plan_shards
 from blrinfer.converters.methods.structures import start_fit
 from blrinfer.errors import BlrinferError, is_out_of_memory, option
 from blrinfer.models.adapter import Stream
@@ -33,6 +34,8 @@ class _Surveyor:
         self.run, self.index, self.block = run, index, run.adapter.block(index)
         self.hidden: Stream = run.scratch.load_stream(f"input-{index}", run.adapter.home)
         self.wiring = run.adapter.wiring(index, self.block, self.hidden, run.config.recipe.selects)
+        groups = self.wiring.experts + self.wiring.groups
+        self.shards = plan_shards(self.block, groups, run.adapter.hidden_size, run.config.tensor_parallel)
 
     def _statistics(self) -> Statistics:
         run, index = self.run, self.index
@@ -74,16 +77,20 @@ class _Surveyor:
         tilings = (config.tiling(*shape, self.run.adapter.hidden_size) for shape in shapes)
         useful = config.prunes or any(len(tiling.heights) * len(tiling.widths) > 1 for tiling in tilings)
         if useful and config.truncates and config.calibrates and self.run.adapter.path(self.index):
-            for mlp in list(sorted_mlps(self.block, self.wiring.groups, statistics.fishers, statistics.hessians)):
+            moments = statistics.fishers, statistics.hessians
+            for mlp in list(sorted_mlps(self.block, self.wiring.groups, *moments, config.tensor_parallel)):
                 if self._same_output(self.block, mlp):
                     mlp.apply(self.block)
-                    mlp.apply_to(statistics.fishers, statistics.hessians)
+                    mlp.apply_to(*moments)
                     done.append(mlp)
         return done
 
     def _encodings(self, name: str, weight: Tensor, *moments: Tensor | None) -> tuple[list[Encoding], int | None]:
         """Return a layer's options under each codec, and its size if a recipe gives it a rank."""
-        adapter, config = self.run.adapter, self.run.config_for(self.statistics.rows.get(name, 0))
+        adapter, config = (
+            self.run.adapter,
+            self.run.config_for(self.statistics.rows.get(name, 0), self.shards.get(name)),
+        )
         spectra = (fit := start_fit(config, adapter.hidden_size, weight, *moments)).spectra()
         itemsize = adapter.stored_dtype(self.index, name).itemsize
         encodings = [encoding(fit, spectra, codec, itemsize) for codec in config.codecs]
@@ -92,23 +99,22 @@ class _Surveyor:
 
     def _pruned(self, mlp: NeuronOrder) -> list[Candidate]:
         """Return the MLP at each smaller width, if pruning neurons is the same as ignoring them."""
-        fishers, hessians, half = self.statistics.fishers, self.statistics.hessians, mlp.neurons // 2
+        fishers, hessians, half = self.statistics.fishers, self.statistics.hessians, mlp.first(mlp.neurons // 2)
         weight = weight_of(layer := (ignoring := self.run.adapter.copy(self.block)).get_submodule(last := mlp.consumer))
-        set_dense(layer, nn.functional.pad(weight[:, :half], (0, mlp.neurons - half)), bias_of(layer))
-        if not self._same_output(ignoring, mlp.first(half)):  # as where they are normalised together
+        set_dense(layer, weight * torch.isin(torch.arange(mlp.neurons), half.order).to(weight.device), bias_of(layer))
+        if not self._same_output(ignoring, half):  # as where they are normalised together
             return []
         del ignoring, layer
         method = self.run.config_for(self.statistics.rows[last]).method
-        consumer = PrunedConsumer(weight, fishers[last], hessians[last], method)
+        consumer = PrunedConsumer(weight, fishers[last], hessians[last], method, mlp.shards)
 
         def candidate(count: int) -> Candidate:
-            layers = {}
+            layers, kept = {}, mlp.first(count)
             for name in mlp.producers:
-                rows = mlp.first(count).rows(len(whole := weight_of(self.block.get_submodule(name)))).to(whole.device)
+                rows = kept.rows(len(whole := weight_of(self.block.get_submodule(name)))).to(whole.device)
                 layers[name] = self._encodings(name, whole[rows], submatrix(fishers[name], rows), hessians[name])[0]
-            layers[last] = self._encodings(last, consumer.weight(count), fishers[last], hessians[last][:count, :count])[
-                0
-            ]
+            hessian = submatrix(hessians[last], kept.order) if mlp.shards > 1 else hessians[last][:count, :count]
+            layers[last] = self._encodings(last, consumer.weight(count), fishers[last], hessian)[0]
             return Candidate(layers, count, consumer.loss(count))
 
         return self.run.processes.map(candidate, mlp.widths())

@@ -13,7 +13,7 @@ from blrinfer.converters.methods.ldlq import Coded, quantize_matrix
 from blrinfer.converters.methods.quantization import incoherent_factors
 from blrinfer.converters.methods.tlr import TiledWeight
 from blrinfer.converters.methods.whitening import cholesky
-from blrinfer.formats.grid import Tiling, rotation_for
+from blrinfer.formats.grid import Tiling
 from blrinfer.formats.layout import round_up
 from blrinfer.formats.rotated import RotatedLayout, rotate
 from blrinfer.formats.tlr import Factors, Tile
@@ -29,7 +29,7 @@ def _unit_rows(matrix: Tensor) -> Tensor:
     return matrix / matrix.square().mean(1, keepdim=True).sqrt().clamp_min(1e-18)
 
 
-def input_scales(weights: Sequence[Tensor], hessian: Tensor, dtype: torch.dtype) -> Tensor:
+def input_scales(weights: Sequence[Tensor], hessian: Tensor, rotation: int, dtype: torch.dtype) -> Tensor:
     """Return the scales for layers that read one input. They share them, and so can share one rotation of it.
 
     A channel with large inputs gets finer steps. Each rotated block then has one variance, and random signs keep the
@@ -37,7 +37,7 @@ def input_scales(weights: Sequence[Tensor], hessian: Tensor, dtype: torch.dtype)
     """
     variances, energies = torch.cat([_unit_rows(own).square() for own in weights]).mean(0), hessian.diagonal()
     variances = variances + 1e-3 * variances.mean() + 1e-30
-    squares = (variances.double() ** 0.75 / energies.double() ** 0.25).view(-1, rotation_for(len(hessian)))
+    squares = (variances.double() ** 0.75 / energies.double() ** 0.25).view(-1, rotation)
     logs = (squares * (variances.view_as(squares) / squares).mean(1, keepdim=True)).log().flatten() / 2
     signs = torch.randint(2, logs.shape, generator=torch.Generator().manual_seed(0)).to(logs.device) * 2 - 1
     return ((logs - logs.mean()).exp().clamp(1 / _WIDEST_SCALE, _WIDEST_SCALE) * signs).to(dtype)
@@ -57,11 +57,18 @@ class LayerEncoder:
     """One layer in rotated coordinates. `hessian` is in those already, and `fitted` is what the tiles give."""
 
     def __init__(
-        self, target: Tensor, fitted: Tensor, fisher: Tensor, hessian: Tensor, scales: Tensor, method: Method
+        self,
+        target: Tensor,
+        fitted: Tensor,
+        fisher: Tensor,
+        hessian: Tensor,
+        scales: Tensor,
+        rotation: int,
+        method: Method,
     ) -> None:
         self.fisher, self.hessian, self.scales = fisher, hessian, scales
         self.state_bits = method.state_bits if searches_on(target.device) else method.host_state_bits
-        self.rotation = rotation_for(len(scales))
+        self.rotation = rotation
         self.target, self.current = self._rotated(target), self._rotated(fitted)
 
     def _rotated(self, matrix: Tensor) -> Tensor:
@@ -159,10 +166,10 @@ class LayerEncoder:
         )
 
 
-def rotated_hessian(hessian: Tensor, scales: Tensor) -> Tensor:
+def rotated_hessian(hessian: Tensor, scales: Tensor, rotation: int) -> Tensor:
     """Return the Hessian of the scaled and rotated inputs."""
     for _ in range(2):
-        hessian = rotate(hessian.T * scales.float(), rotation_for(len(scales)))
+        hessian = rotate(hessian.T * scales.float(), rotation)
     return hessian
 
 
