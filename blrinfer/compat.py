@@ -26,6 +26,13 @@ def launch_compiled(kernel: Any, grid: tuple[int, int], stream: int, *args: Any)
     kernel.run(*grid, 1, stream, kernel.function, kernel.packed_metadata, None, None, None, *args)
 
 
+def build_with_triton(name: str, source: str) -> Any:
+    """Return a Python module built from C as Triton builds its launcher: with its compiler, and through its cache."""
+    from triton.runtime.build import compile_module_from_src
+
+    return compile_module_from_src(source, name)
+
+
 def shared_reinterpret() -> Any:
     """Return Gluon's method that views shared memory as another type, shape and layout. It is private in Triton 3.6."""
     from triton.experimental.gluon.language import shared_memory_descriptor

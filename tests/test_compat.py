@@ -77,6 +77,16 @@ def test_launch_compiled_runs_the_whole_grid(tmp_path, monkeypatch):
     assert out.tolist() == list(range(10, 16))
 
 
+def test_build_with_triton_returns_the_module():
+    pytest.importorskip("triton")
+    source = """
+        #include <Python.h>
+        static struct PyModuleDef own = {PyModuleDef_HEAD_INIT, "own", "Built.", -1, NULL};
+        PyMODINIT_FUNC PyInit_own(void) { return PyModule_Create(&own); }
+    """
+    assert compat.build_with_triton("own", source).__doc__ == "Built."
+
+
 def test_shared_reinterpret_takes_a_dtype_a_shape_and_a_layout():
     pytest.importorskip("triton")
     assert list(inspect.signature(compat.shared_reinterpret()).parameters)[:4] == ["self", "dtype", "shape", "layout"]
