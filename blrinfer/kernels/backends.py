@@ -1,12 +1,15 @@
 """The back ends that BLRINFER_BACKEND can name, and the hardware that each needs."""
 
 import os
+import subprocess
+import warnings
 from functools import cache
 from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
 
+from blrinfer.compat import build_with_triton
 from blrinfer.errors import BlrinferError
 
 # The families of kernels that each back end allows. "hopper" is Triton on that card alone.
@@ -18,6 +21,11 @@ BACKENDS = {
     "torch": ("torch",),
 }
 HALF_TYPES = (torch.bfloat16, torch.float16)
+_EMPTY_MODULE = """
+#include <Python.h>
+static struct PyModuleDef empty = {PyModuleDef_HEAD_INIT, "empty", NULL, -1, NULL};
+PyMODINIT_FUNC PyInit_empty(void) { return PyModule_Create(&empty); }
+"""
 
 
 class Card(NamedTuple):
@@ -40,6 +48,21 @@ def requested_backend() -> str:
     return name
 
 
+@cache
+def _obstacle_to_building() -> str | None:
+    """Return why Triton cannot build the C module that launches its kernels, and warn of it once."""
+    try:
+        build_with_triton("empty", _EMPTY_MODULE)
+    except (RuntimeError, OSError, subprocess.CalledProcessError):
+        obstacle = (
+            "Triton cannot build its launcher, which takes a C compiler (gcc, clang or $CC) and Python.h "
+            "(as in the package python3-dev)"
+        )
+        warnings.warn(f"{obstacle}, so slower code runs in place of its kernels where it can", stacklevel=2)
+        return obstacle
+    return None
+
+
 def obstacle_to(
     family: str, device: torch.device, dtype: torch.dtype, triton_types: tuple[torch.dtype, ...] = HALF_TYPES
 ) -> str | None:
@@ -56,4 +79,4 @@ def obstacle_to(
     if dtype not in triton_types:
         names = " or ".join(str(kind).removeprefix("torch.") for kind in triton_types)
         return f"it needs {names}, and the tensors are {dtype}"
-    return None
+    return _obstacle_to_building()

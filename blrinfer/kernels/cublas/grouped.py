@@ -1,11 +1,9 @@
 """`cublasGemmGroupedBatchedEx`, in the cuBLAS that torch has already loaded."""
 
 import ctypes
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -22,15 +20,11 @@ _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
 @cache
 def _function() -> Any:
     torch.cuda.current_blas_handle()  # makes torch load the library
-    if sys.platform == "win32":
-        name = f"cublas64_{str(torch.version.cuda).split('.')[0]}.dll"
-    elif found := re.search(r"/.*/libcublas(-\w+)?\.so[.\d]*$", Path("/proc/self/maps").read_text(), re.M):
-        name = found[0]
-    else:
-        raise BlrinferError("the cublas back end needs a build of torch that loads cuBLAS as a library")
+    # Another package may have loaded a cuBLAS too. On Linux a look-up in torch's library reaches the one that it links.
+    name = f"cublas64_{str(torch.version.cuda).split('.')[0]}.dll" if sys.platform == "win32" else "libtorch_cuda.so"
     function = getattr(ctypes.CDLL(name), "cublasGemmGroupedBatchedEx", None)
     if function is None:
-        raise BlrinferError(f"the cublas back end needs cuBLAS 12.5 or later, and torch has loaded {name}")
+        raise BlrinferError("the cublas back end needs a build of torch that loads cuBLAS 12.5 or later as a library")
     return function
 
 
