@@ -128,20 +128,25 @@ def sort_headers(folder: Path) -> None:
                 file.write(text.ljust(length))
 
 
-def verify(files: Iterable[Path]) -> int:
-    """Compare every tensor with its stored checksum, and return the number of tensors."""
+def verify(files: Iterable[Path], required: bool = True) -> int:
+    """Compare every tensor with its stored checksum, and return the number of tensors.
+
+    Unless checksums are `required`, a file or a tensor that was saved without one passes.
+    """
     count = 0
     for path in files:
         with safe_open(path, "pt") as file:
             names = file.keys()
+            if not required and _CHECKSUMS_KEY not in (file.metadata() or {}):
+                continue
             try:
                 sums = dict(json.loads(file.metadata()[_CHECKSUMS_KEY]))
             except (KeyError, TypeError, ValueError):
                 raise CheckpointError(f"{path} has no checksums: it is damaged, or another tool wrote it") from None
             for name in names:
-                if name not in sums:
+                if required and name not in sums:
                     raise CheckpointError(f"the tensor {name} in {path} has no checksum")
-                if sums[name] != _checksum(file.get_tensor(name)):
+                if name in sums and sums[name] != _checksum(file.get_tensor(name)):
                     raise CheckpointError(f"the tensor {name} in {path} is damaged: its checksum differs")
         count += len(names)
     return count
