@@ -12,11 +12,11 @@ import torch
 from blrinfer.converters.calibration.data import Split, recovery_windows
 from blrinfer.converters.config import RecoveryConfig
 from blrinfer.converters.context import Run, repeatably
-from blrinfer.converters.resume import fingerprint, folder_beside, resumable
+from blrinfer.converters.resume import Scratch, fingerprint, folder_beside, resumable
 from blrinfer.converters.training.distillation import Student, distil
 from blrinfer.data.sources import local_text
 from blrinfer.data.text import source_name, window_length
-from blrinfer.distributed import process_group
+from blrinfer.distributed import SINGLE_PROCESS, process_group
 from blrinfer.errors import BlrinferError, option
 from blrinfer.eval.perplexity import evaluate_within, least_bytes
 from blrinfer.integrations.transformers.plugin import publishable
@@ -24,12 +24,14 @@ from blrinfer.models.checkpoint.folder import check_destination
 from blrinfer.models.checkpoint.load import load, load_meta_model, load_tokenizer, open_streamed, require
 from blrinfer.models.checkpoint.save import save
 from blrinfer.models.checkpoint.summary import inspect
+from blrinfer.models.checkpoint.verify import verify, weight_files
 from blrinfer.models.devices import bfloat16_pays, pick_device
 from blrinfer.models.footprint import footprint
 from blrinfer.models.layers import shape_of, target_layers
 from blrinfer.models.memory import LIBRARY_BYTES, MemoryBudget, enforcing, memory_budget
 from blrinfer.models.streaming import StreamedModel
 
+_SAVING = "saving"
 _STATISTICS_TOKENS = 2**16
 _BYTES_A_WEIGHT = 80  # the student's tiles, roots and optimizer, and the teacher
 _PRECISIONS = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}  # as `accelerate launch` names them
@@ -98,7 +100,10 @@ def recover(
     report, stored = inspect(folder)["report"], require(folder, "language")
     if not (teacher := teacher or report.get("source")):
         raise BlrinferError(f"{folder} does not say which model it was made from; name that with {option('teacher')}")
+    # A run that was killed as it wrote the output may replace that.
+    overwrite = overwrite or Scratch(folder_beside(output), SINGLE_PROCESS).done(_SAVING)
     check_destination(output, overwrite, source=folder, teacher=teacher, text=local_text(config.text))
+    verify(weight_files(folder), required=False)  # or the damage would come out under a new checksum
     try:
         meta_teacher = load_meta_model(teacher)
     except BlrinferError as error:
@@ -106,7 +111,11 @@ def recover(
     steps, length, batch_size = (100, 512, 2) if pick_device(device).type == "cpu" else (1000, 1024, 8)
     length = window_length(stored, config.seq_len, length)
     config = replace(config, steps=config.steps or steps, seq_len=length, batch_size=config.batch_size or batch_size)
-    same = asdict(config) | {"model": fingerprint(folder), "text file": fingerprint(config.text), "teacher": teacher}
+    same = asdict(config) | {
+        "model": fingerprint(folder),
+        "text file": fingerprint(config.text),
+        "teacher": [teacher, fingerprint(teacher)],
+    }
     del same["gradient_checkpointing"]
     tokenizer, model = load_tokenizer(folder), load(folder)
     if meta_teacher.get_input_embeddings().num_embeddings != model.get_input_embeddings().num_embeddings:
@@ -122,6 +131,8 @@ def recover(
             run = Run(memory, processes, scratch, progress=True)
             result, record = repeatably(where, lambda: _recovered(run, model, dense, tokenizer, config))
             record = {"teacher": teacher, "text": source_name(config.text), **record}
+            check_destination(output, overwrite)
+            scratch.save(_SAVING)
             if processes.is_main:
                 result.config.quantization_config.report.setdefault("recoveries", []).append(record)
                 save(publishable(result, tokenizer), output, overwrite)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from blrinfer.data.sources import without_column
 from blrinfer.distributed import ProcessGroup
-from blrinfer.errors import BlrinferError, CannotWrite, option
+from blrinfer.errors import BlrinferError, CannotWrite, explained, option
 from blrinfer.models.memory import trim_host_memory
 from blrinfer.sizes import size
 
@@ -94,7 +94,8 @@ class Scratch:
                 partial.unlink()
 
     def _read(self, name: str, classes: Sequence[type] = ()) -> Any:
-        with torch.serialization.safe_globals(list(classes)):
+        damaged = explained(f"{self.folder / name} is damaged, so the folder must be deleted")
+        with damaged, torch.serialization.safe_globals(list(classes)):
             return torch.load(self.folder / name, "cpu", weights_only=True, mmap=True)
 
     def save_stream(self, name: str, stream: list[Tensor]) -> None:
@@ -122,15 +123,37 @@ class Scratch:
         return self._read(f"{step}.step", classes)
 
 
-def _check_same_run(folder: Path, run: dict[str, Any]) -> None:
+def _earlier_run(folder: Path) -> dict[str, Any] | None:
+    """Return what identifies the run that made the folder, or None if it is new. Refuse a folder of the user's."""
     if not folder.exists() or (folder.is_dir() and not any(folder.glob("[!.]*"))):
-        return
+        return None
     try:
-        earlier = json.loads((folder / _RUN).read_text())
-        changed = [name for name, value in json.loads(json.dumps(run)).items() if earlier[name] != value]
-    except (OSError, ValueError, KeyError, TypeError):
+        return dict(json.loads((folder / _RUN).read_text()))
+    except (OSError, ValueError, TypeError):
         raise BlrinferError(f"{folder} is in the way; move it, or choose another output") from None
-    if changed:
+
+
+@contextmanager
+def _held(folder: Path, rank: int) -> Iterator[None]:
+    """Hold a lock on the folder, which the system lets go of if the process is killed."""
+    _earlier_run(folder)  # so that no lock is left among the user's files
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (lock := FileLock(folder / f".lock-{rank}")).acquire(timeout=0)
+    except Timeout:
+        raise Busy(f"another run is at work in {folder}") from None
+    except OSError as error:
+        raise CannotWrite(f"cannot write to {folder} ({error}); make room, and run this again") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _check_same_run(folder: Path, run: dict[str, Any]) -> None:
+    if (earlier := _earlier_run(folder)) is None:
+        return
+    if changed := [name for name, value in json.loads(json.dumps(run)).items() if earlier.get(name) != value]:
         raise BlrinferError(
             f"{folder} holds an unfinished run with another {', '.join(changed)}; "
             "repeat that run's command, or delete the folder"
@@ -151,22 +174,21 @@ def resumable(folder: Path, run: dict[str, Any], processes: ProcessGroup) -> Ite
 
     The folder stays after an interruption. It goes at the end, and after an early error that would only come again.
     """
-    _check_same_run(folder, run := run | {"process count": processes.size})
-    processes.barrier()
-    (scratch := Scratch(folder, processes)).write(_RUN, json.dumps(run))
-    lock, finished = FileLock(folder / f".lock-{processes.rank}"), False
+    spent = False
     try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise Busy(f"another run is at work in {folder}") from None
-    try:
-        yield scratch
-        processes.barrier()
-        finished = True
-    except BlrinferError as error:
-        finished = not isinstance(error, CannotWrite) and not any(folder.glob("fit-*"))
-        raise
+        with _held(folder, processes.rank):
+            _check_same_run(folder, run := run | {"process count": processes.size})
+            processes.barrier()
+            try:
+                (scratch := Scratch(folder, processes)).write(_RUN, json.dumps(run))
+                yield scratch
+                processes.barrier()
+                spent = True
+            except BlrinferError as error:
+                spent = not isinstance(error, CannotWrite) and not any(folder.glob("fit-*"))
+                raise
+            finally:
+                spent = spent or not any(folder.glob("*.step"))
     finally:
-        lock.release()
-        if processes.is_local_main and (finished or not any(folder.glob("*.step"))):
+        if spent and processes.is_local_main:
             shutil.rmtree(folder, ignore_errors=True)

@@ -74,7 +74,8 @@ def train(
             if plan.name:
                 run.say(f"Step {step + 1}: held-out divergence {found:.4f}, from {start:.4f}")
         # The processes' clocks differ, and all must save together.
-        if plan.name and any(run.processes.all_gather(time.monotonic() - saved_at >= SECONDS_BETWEEN_SAVES)):
+        due = step + 1 == steps or time.monotonic() - saved_at >= SECONDS_BETWEEN_SAVES
+        if plan.name and any(run.processes.all_gather(due)):
             run.scratch.save(_STATE, (step + 1, least, best, [part.state_dict() for part in parts]))
             saved_at = time.monotonic()
 
