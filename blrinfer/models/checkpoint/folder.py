@@ -124,7 +124,7 @@ def _install(new: Path, folder: Path, stale: set[str], kept: Set[str] = frozense
     The config is deleted first and arrives last, so a mixture of two checkpoints never loads. `kept` names the new
     files that stay behind.
     """
-    names = _files(new) - kept - ({CARD} if is_users_card(folder) else set())
+    names = _files(new) - kept - {MANIFEST} - ({CARD} if is_users_card(folder) else set())
     earlier = {name: (_manifest(folder) or {}).get(name) for name in _own_files(folder) - kept}
     checksums = {name: _checksum(new / name) for name in names}
     (new / MANIFEST).write_text(_manifest_text(checksums | earlier), "utf-8")
