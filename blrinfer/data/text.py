@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from blrinfer.data.sources import pieces, without_column
 from blrinfer.errors import BlrinferError, option
@@ -23,8 +24,9 @@ class Text(NamedTuple):
 
 def source_name(source: str) -> str:
     """Return a text's name for a report. A local path loses its parent folders."""
-    path = Path(name := without_column(source)[0])
-    return path.resolve().name + source.removeprefix(name) if path.exists() else source
+    name, column = without_column(source)
+    path = Path(name)
+    return path.resolve().name + (f"#{column}" if column else "") if path.exists() else source
 
 
 def window_length(config: Any, requested: int | None, default: int) -> int:
@@ -51,22 +53,34 @@ def _chunks(strings: Iterable[str]) -> Iterator[tuple[str, bool]]:
     yield "".join(buffer), True
 
 
+def leading_bos(tokenizer: Any) -> list[int]:
+    """Return the beginning-of-sequence token in a list if the tokenizer starts a text with it, or else no token."""
+    bos = getattr(tokenizer, "bos_token_id", None)
+    return [bos] if bos is not None and tokenizer("a")["input_ids"][:1] == [bos] else []
+
+
 def read_windows(
     source: str, split: str, flag: str, tokenizer: Any, length: int, enough: int | None = None, special: bool = False
 ) -> Text:
     """Tokenize a text into windows of `length` tokens, and drop the remainder.
 
-    Reading stops after the chunk that reaches `enough` windows. `special` adds the tokenizer's special tokens, once.
+    Where the tokenizer starts a text with BOS, so does each window: a model such as Gemma is lost without it. `special`
+    follows the papers instead, which add the special tokens once. Reading stops after the chunk that reaches `enough`.
     """
     found: list[Tensor] = []
+    bos = [] if special else leading_bos(tokenizer)
+    width = length - len(bos)
     for part, whole in _chunks(pieces(source, split, flag, tokenizer)):  # noqa: B007
         tokens = tokenizer(part, add_special_tokens=special and not found, verbose=False)["input_ids"]
         found.append(torch.tensor(tokens, dtype=torch.long))
-        if (count := sum(map(len, found))) // length >= (enough or sys.maxsize):
+        if len(found) == 1 and tokens[:1] == bos:  # a chat template writes its own
+            found[0] = found[0][1:]
+        if (count := sum(map(len, found))) // width >= (enough or sys.maxsize):
             break
-    if count < length:
+    if count < width:
         raise BlrinferError(
             f"the text has {count} tokens, fewer than one window of {length}; give more text or a smaller "
             + option("seq_len")
         )
-    return Text(torch.cat(found)[: count // length * length].view(-1, length), whole)
+    windows = torch.cat(found)[: count // width * width].view(-1, width)
+    return Text(pad(windows, (1, 0), value=bos[0]) if bos else windows, whole)

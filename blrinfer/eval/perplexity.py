@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from blrinfer.data.text import WIKITEXT, read_windows, source_name, window_length
+from blrinfer.data.text import WIKITEXT, leading_bos, read_windows, source_name, window_length
 from blrinfer.distributed import SINGLE_PROCESS, ProcessGroup, process_group
 from blrinfer.errors import BlrinferError, option
 from blrinfer.eval.scores import ROWS_AT_ONCE, Scores, evaluate, windows_at_once
@@ -113,8 +113,9 @@ def measure(
         result = _scored(list(filter(None, (model, baseline))), adapter, scored, memory_budget(where, cap), processes)
     if not processes.is_main:
         return None
+    tokens = "with BOS at the start of each window" if leading_bos(tokenizer) else "without special tokens"
     protocol = (
-        f"{source_name(source)} as one string, {'with' if special else 'without'} special tokens, "
+        f"{source_name(source)} as one string, {'with special tokens' if special else tokens}, "
         f"{len(scored)} of {'' if whole else 'over '}{len(windows)} non-overlapping windows of {length}"
     )
     return {**result, "model": model, "baseline": baseline, "seq_len": length, "protocol": protocol}

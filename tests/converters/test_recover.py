@@ -44,7 +44,7 @@ def test_comes_closer_to_the_teacher_at_the_same_size(device, run, checkpoint, d
 def test_own_text_with_continuations_and_gradient_checkpointing(run, checkpoint, text_file, tmp_path):
     for name, flags in (("plain", ()), ("checkpointed", ("--gradient-checkpointing",))):
         run("recover", checkpoint, "-o", tmp_path / name, "--text", text_file, "--samples", 100, *QUICK, *flags)
-    assert inspect(tmp_path / "plain")["report"]["recoveries"][0]["windows"] == [2000 // 32 - 3 + 100, 32]
+    assert inspect(tmp_path / "plain")["report"]["recoveries"][0]["windows"] == [2000 // 31 - 4 + 100, 32]
     assert gain(tmp_path / "plain") < 1
     torch.testing.assert_close(logits(tmp_path / "checkpointed"), logits(tmp_path / "plain"))
 

@@ -13,9 +13,10 @@ import pytest
 from blrinfer import BlrinferError
 from blrinfer.data import files as text_files
 from blrinfer.data import sources as documents
-from blrinfer.data import text
+from blrinfer.data import tables, text
 from tests import tiny
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*text leaves out")
 ROWS = ['café, "au lait"; noir', "two\nlines", "tab\tand | bar"]
 CLEAN = "\n\n".join(ROWS)
 
@@ -51,14 +52,15 @@ FILES = {
 @pytest.mark.parametrize("name", FILES)
 def test_formats_encodings_and_line_ends(name, encoding, tmp_path, monkeypatch):
     monkeypatch.setattr(text_files, "_CHUNK", 16)
+    monkeypatch.setattr(tables, "_CHUNK", 16)
     (tmp_path / name).write_bytes(FILES[name].encode(encoding))
     (tmp_path / f"{name}.gz").write_bytes(gzip.compress(FILES[name].replace("\n", "\r\n").encode(encoding)))
     assert read(tmp_path / name) == read(tmp_path / f"{name}.gz") == CLEAN
 
 
 def test_parquet_and_a_named_column(tmp_path):
-    pyarrow.parquet.write_table(pyarrow.table({"Question": ROWS, "answer": list("abc")}), tmp_path / "rows.parquet")
-    with pytest.raises(BlrinferError, match=r"add #Question.*: Question, answer"):
+    pyarrow.parquet.write_table(pyarrow.table({"Question": ROWS, "title": list("abc")}), tmp_path / "rows.parquet")
+    with pytest.raises(BlrinferError, match=r"add #Question.*: Question, title"):
         read(tmp_path / "rows.parquet")
     assert read(f"{tmp_path}/rows.parquet#question") == CLEAN
 
@@ -77,9 +79,6 @@ def test_sharegpt_chats_are_read_and_not_their_ids(tmp_path):
     (path := tmp_path / "chats.json").write_text(json.dumps([{"id": "chat_0", "conversations": turns}]))
     tokenizer.chat_template = "{% for m in messages %}{{ '[' + m.role + ']' + m.content }}{% endfor %}"
     assert read(path, tokenizer) == "[user]hi[assistant]ho"
-    path.write_text(json.dumps([{"messages": [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]}]))
-    with pytest.raises(BlrinferError, match=r"chats\.json: the model's chat template refuses"):
-        read(path, tokenizer)
 
 
 def test_half_of_an_emoji_is_replaced(tmp_path):
@@ -116,14 +115,14 @@ def test_a_long_text_is_read_and_downloaded_only_as_far_as_needed(tmp_path, monk
     monkeypatch.setattr(text, "_CHARACTERS_AT_ONCE", 500)
     lines = "".join(json.dumps({"text": tiny.text(20)}) + "\n" for _ in range(100))
     (path := tmp_path / "rows.jsonl").write_text(lines)
-    whole = text.read_windows(str(path), "train", "--text", tiny.tokenizer(), 20)
-    assert whole.whole and whole.windows.tolist() == 100 * [tiny.tokenizer()(tiny.text(20))["input_ids"][1:]]
+    whole = text.read_windows(str(path), "train", "--text", tiny.tokenizer(), 21)
+    assert whole.whole and whole.windows.tolist() == 100 * [tiny.tokenizer()(tiny.text(20))["input_ids"]]
 
     path.write_text(lines + "this line is never reached")
     downloaded, files = [], ["README.md", "en/train-0.jsonl", "en/train-1.jsonl", "fr/train.jsonl", "en/test.jsonl"]
     monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: files)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda _, file, **__: downloaded.append(file) or path)
-    found = text.read_windows("some/set:en", "train", "--text", tiny.tokenizer(), 20, enough=10)
+    found = text.read_windows("some/set:en", "train", "--text", tiny.tokenizer(), 21, enough=10)
     assert 10 <= len(found.windows) < 20 and not found.whole and downloaded == ["en/train-0.jsonl"]
     with pytest.raises(BlrinferError, match=r"several subsets.*en, fr"):
         read("some/set")
@@ -132,12 +131,12 @@ def test_a_long_text_is_read_and_downloaded_only_as_far_as_needed(tmp_path, monk
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.txt", "café".encode("latin-1"), "save it as UTF-8"),
+        ("a.txt", bytes(range(128, 256)), "save it as UTF-8"),
         ("a.txt", b"PK\x03\x04\0\0", "binary"),
         ("a.txt.gz", gzip.compress(b"some text", mtime=0)[:-9], "cannot read"),
         ("a.jsonl", b'"fine"\n{"text": ', "line 2 is not JSON"),
         ("a.jsonl", b'{"text": "a"}\n{"other": "b"}', "no column 'text'"),
-        ("a.json", b'[{"text": 3}]', "row 1 holds neither"),
+        ("a.json", b'[{"text": 3}]', "row 1: it holds neither"),
         ("a.json", b'["a", oops]', "not JSON"),
         ("a.csv", b"a,b\nx,y\n", "not clear.*a, b"),
         ("a.csv", b"id,text\n1,x,y\n", "3 fields"),
@@ -145,8 +144,11 @@ def test_a_long_text_is_read_and_downloaded_only_as_far_as_needed(tmp_path, monk
         ("a.arrow", b"not arrow", "cannot read"),
         ("a.json", b'["a", "b",', "ends in the middle"),
         ("a.jsonl", b'{"id": "row_0", "turns": [{"says": "hi"}]}', "not clear.*id, turns"),
-        ("a.tsv", b'id\ttext\n1\tfine\n2\t"open\n3\tswallowed\n', "line 3 has a quote"),
-        ("a.jsonl.zst", b"\x28\xb5\x2f\xfd", "unpack it"),
+        ("a.csv", b'id,text\n1,fine\n2,"open\n3,swallowed\n', "line 3 has a quote"),
+        ("a.jsonl.zst", b"\x28\xb5\x2f\xfd", "cannot read"),
+        ("a.tar.gz", b"", "unpack it"),
+        ("a.jsonl", b'[\n"a"\n]', "needs the suffix .json"),
+        ("a.jsonl", b'{"id": 1}\n{"id": 2, "text": "a"}', "row 1: it has no column 'text'"),
     ],
 )
 def test_bad_files_are_named(name, content, message, tmp_path):

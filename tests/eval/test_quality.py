@@ -15,13 +15,15 @@ from tests import tiny
 def reference_perplexity(text, length, special_tokens):
     tokens = torch.tensor(tiny.tokenizer()(text, add_special_tokens=special_tokens)["input_ids"])
     windows = tokens[: len(tokens) // length * length].view(-1, length)
+    if not special_tokens:  # then each window gets the BOS token, which is 0
+        windows = torch.cat([torch.zeros_like(windows[:, :1]), windows], 1)
     return math.exp(tiny.model()(windows, labels=windows).loss.item())
 
 
 def test_perplexity_is_that_of_the_transformers_loss(dense_folder, text_file):
     result = measure(str(dense_folder), str(text_file), 48, device="cpu")
-    assert result["perplexity"] == pytest.approx(reference_perplexity(tiny.text(), 48, False), rel=1e-5)
-    assert result["tokens"] == 2000 // 48 * 47 and "without special tokens" in result["protocol"]
+    assert result["perplexity"] == pytest.approx(reference_perplexity(tiny.text(), 47, False), rel=1e-5)
+    assert result["tokens"] == 2000 // 47 * 47 and "BOS at the start of each window" in result["protocol"]
 
 
 def test_figures_of_a_worked_example():

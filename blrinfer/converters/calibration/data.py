@@ -9,7 +9,7 @@ from blrinfer.converters.calibration.sampling import bare_prompts, sample
 from blrinfer.converters.config import Config, RecoveryConfig
 from blrinfer.converters.context import Run
 from blrinfer.data.images import ImageBatches, list_images
-from blrinfer.data.text import read_windows
+from blrinfer.data.text import leading_bos, read_windows
 from blrinfer.errors import BlrinferError, option
 from blrinfer.models.examples import Example, outputs_of
 
@@ -108,9 +108,11 @@ def recovery_windows(run: Run, teacher: Any, tokenizer: Any, config: RecoveryCon
             )
         held_out, pieces = max(1, min(_RECOVERY_HELD_OUT, len(own) // 16)), -(-length // _PIECE_TOKENS)
         count = max(0, wanted - len(own) + held_out) if config.samples is None else config.samples
-        excerpts = own[held_out:].flatten().unfold(0, max(1, length // pieces // 4), 1)
+        bos = leading_bos(tokenizer)
+        excerpts = own[held_out:, len(bos) :].flatten().unfold(0, max(1, length // pieces // 4), 1)
         generator = torch.Generator().manual_seed(config.seed)
         prompts = excerpts[torch.randint(len(excerpts), (count * pieces,), generator=generator)]
+        prompts[:, : len(bos)] = torch.tensor(bos, dtype=torch.long)
     if len(prompts):
         sampled = sample(run, teacher, prompts, -(-length // pieces), config.seed + _SEED_OFFSET)
         own = torch.cat([own, sampled.view(len(prompts) // pieces, -1)[:, :length]])
