@@ -3,10 +3,12 @@
 import re
 import sys
 from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 from blrinfer.progress import printable
 
+_LINE = 70  # characters of names
 _METRICS = (
     ("perplexity", "Perplexity", ".3f", ""),
     ("baseline_perplexity", "Baseline's perplexity", ".3f", ""),
@@ -26,11 +28,14 @@ def write(text: str) -> None:
 
 
 def grouped(names: Sequence[str]) -> str:
-    """Join names into one line, where those that differ only in their numbers become a pattern with a count."""
+    """Join names into one short line, where those that differ only in their numbers become a pattern with a count."""
     patterns: dict[str, list[str]] = {}
     for name in names:
         patterns.setdefault(re.sub(r"\b\d+\b", "*", name), []).append(name)
-    return ", ".join(f"{key} ({len(same)})" if same[1:] else same[0] for key, same in patterns.items()) or "nothing"
+    parts = [f"{key} ({len(same)})" if same[1:] else same[0] for key, same in patterns.items()]
+    shown = max(1, sum(length <= _LINE for length in accumulate(len(part) + 2 for part in parts)))
+    more = sum(map(len, list(patterns.values())[shown:]))
+    return (", ".join(parts[:shown]) or "nothing") + f" and {more} more, which --json lists" * bool(more)
 
 
 def table(rows: Sequence[Sequence[object]]) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from blrinfer.cli.options import Adapter, Checkpoint, Device, Json, Model, Trust
+from blrinfer.cli.options import Adapter, Device, Json, Model, Trust
 from blrinfer.cli.printing import table, write
 from blrinfer.errors import BlrinferError
 from blrinfer.sizes import size
@@ -60,7 +60,7 @@ def _layer_row(layer: dict[str, Any]) -> tuple[str, ...]:
 
 
 def inspect(
-    folder: Checkpoint,
+    model: Model,
     as_json: Json = False,
     plot: Annotated[Path | None, Option(help="Draw the tiles' ranks into this file, such as ranks.png.")] = None,
     verify: Annotated[bool, Option("--verify", help="Read every tensor, and compare its checksum.")] = False,
@@ -68,9 +68,9 @@ def inspect(
 ) -> None:
     """Check a checkpoint, and list each layer's bits, grid and ranks."""
     from blrinfer.eval.plot import draw_ranks
-    from blrinfer.models.checkpoint.summary import inspect
+    from blrinfer.models.checkpoint.summary import inspect_source
 
-    summary = inspect(folder, verify)
+    summary = inspect_source(model, verify)
     if plot:
         draw_ranks(summary, plot)
     if as_json:

@@ -11,15 +11,25 @@ def pick_device(name: str | torch.device | None) -> torch.device:
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
         return torch.empty(1, device=device).device
-    except (RuntimeError, AssertionError) as error:
+    except (RuntimeError, AssertionError, ImportError) as error:
         reason, instead = str(error).splitlines()[0], option("device", "cpu")
         raise BlrinferError(f"the device {str(name)!r} cannot be used ({reason}); try {instead}") from None
+
+
+def require_float64(device: torch.device) -> None:
+    """Refuse a device that cannot compute the converter's decompositions, such as Apple's GPUs."""
+    try:
+        torch.ones(1, dtype=torch.float64, device=device).item()
+    except (RuntimeError, TypeError):
+        instead = option("device", "cpu")
+        raise BlrinferError(f"this work needs float64, which the device {device.type} lacks; try {instead}") from None
 
 
 def has_bfloat16(device: torch.device) -> bool:
     """Return whether the hardware multiplies bfloat16 natively. Emulation is many times slower than float32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        with torch.cuda.device(device):  # torch answers for the current GPU
+            return torch.cuda.is_bf16_supported(including_emulation=False)
     return device.type == "cpu" and torch.backends.mkldnn.is_available() and cpu_has_bfloat16()
 
 

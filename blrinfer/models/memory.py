@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import platform
 import sys
 import warnings
 from collections.abc import Iterator
@@ -70,6 +71,12 @@ def memory_budget(device: torch.device, cap: int | None = None) -> MemoryBudget:
     return MemoryBudget(device, cap, True) if cap is not None and cap <= free else MemoryBudget(device, free)
 
 
+def may_expand_segments() -> bool:
+    """Return whether to switch expandable segments on. They may fail on WSL2, and a user's own settings stay."""
+    native = sys.platform == "linux" and "microsoft" not in platform.release().lower()
+    return native and not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
+
+
 @contextmanager
 def enforcing(memory: MemoryBudget) -> Iterator[None]:
     """Make torch's CUDA allocator enforce the budget's cap. On a CPU the cap only guides planning."""
@@ -82,9 +89,7 @@ def enforcing(memory: MemoryBudget) -> Iterator[None]:
     allowed = (memory.bytes + torch.cuda.memory_allocated(device)) / total
     torch.cuda.set_per_process_memory_fraction(min(earlier, allowed), device)
     # Without expandable segments a small tensor pins a large freed segment, which still counts against the cap.
-    # A user's own allocator settings are left alone.
-    expand = sys.platform == "linux" and not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
-    if expand:
+    if expand := may_expand_segments():
         set_expandable_segments(True)
     try:
         yield

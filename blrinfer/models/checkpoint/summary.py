@@ -5,15 +5,16 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from huggingface_hub import hf_hub_download, snapshot_download
 from torch import nn
 
 from blrinfer.errors import BlrinferError
 from blrinfer.models.checkpoint.load import load_config, load_meta_model
 from blrinfer.models.checkpoint.modules import linear_layers_model, module_config
 from blrinfer.models.checkpoint.schema import METHOD, BlrinferConfig, quantization_method
-from blrinfer.models.checkpoint.sources import Source
+from blrinfer.models.checkpoint.sources import Source, opening
 from blrinfer.models.checkpoint.verify import check_tensors, verify, weight_files
-from blrinfer.models.layers import NEURON_ORDER, shape_of, source_shape_of, target_layers
+from blrinfer.models.layers import NEURON_ORDER, shape_of, source_shape_of, target_layers, tensor_bytes
 from blrinfer.models.linear import CompressedLinear
 
 VALUES_AN_INDEX = 2  # an int32 index takes the bytes of two 16-bit values, and counts as that towards keep
@@ -50,8 +51,26 @@ def uncompressed(model: nn.Module) -> list[str]:
     return [n for n, p in model.named_parameters() if p.dim() > 1 and p.is_floating_point() and id(p) not in factors]
 
 
-def inspect(folder: Source, checksums: bool = False) -> dict[str, Any]:
-    """Check and summarize a compressed checkpoint. Without `checksums`, its config and files' headers are enough."""
+def inspect_source(source: Source, checksums: bool = False) -> dict[str, Any]:
+    """Inspect a folder or a model on the hub. Of that, the weights are downloaded only to compare their checksums."""
+    if Path(source).exists():
+        return inspect(source, checksums)
+    with opening(source, "files"):
+        folder = Path(hf_hub_download(str(source), "config.json")).parent
+        # Any other module has its layers' shapes checked against its file.
+        weights = checksums or module_config(folder) is not None
+        patterns = ["*.py", *["model*.safetensors*"] * weights]
+        if METHOD not in (folder / "config.json").read_text("utf-8"):
+            raise BlrinferError(f"{source} is not a blrinfer checkpoint; make one with blrinfer compress")
+        snapshot_download(str(source), revision=folder.name, allow_patterns=patterns)
+    return inspect(folder, checksums, weights)
+
+
+def inspect(folder: Source, checksums: bool = False, weights: bool = True) -> dict[str, Any]:
+    """Check and summarize a compressed checkpoint. Without `checksums`, its config and files' headers are enough.
+
+    Without `weights`, only the config is read.
+    """
     if not Path(folder).is_dir():
         raise BlrinferError(f"{folder} is not a folder; give the output of blrinfer compress")
     plain = module_config(folder)
@@ -59,15 +78,16 @@ def inspect(folder: Source, checksums: bool = False) -> dict[str, Any]:
     if quantization_method(config) != METHOD:
         raise BlrinferError(f"{folder} is not a blrinfer checkpoint; make one with blrinfer compress")
     records = BlrinferConfig(**config.quantization_config)
-    files = weight_files(Path(folder))
+    files = weight_files(Path(folder)) if weights else []
     if plain is None:
         records.apply_to(model := load_meta_model(folder).to(config.dtype))
-        check_tensors(model, files)
+        if weights:
+            check_tensors(model, files)
     else:
         model = linear_layers_model(Path(folder), plain, records)
     return {
         "format_version": records.format_version,
-        "bytes": sum(file.stat().st_size for file in files),
+        "bytes": sum(file.stat().st_size for file in files) if weights else tensor_bytes(model),
         "dtype": str(config.dtype).removeprefix("torch."),
         "embeddings": records.embeddings,
         "verified_tensors": verify(files) if checksums else None,

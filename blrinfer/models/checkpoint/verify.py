@@ -4,6 +4,7 @@ transformers would load a model with a tensor missing, and fill the gap with ran
 """
 
 import json
+import re
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -19,6 +20,17 @@ from blrinfer.models.layers import NEURON_ORDER, base_of, source_shape_of
 
 _CHECKSUMS_KEY = "blrinfer_crc32"
 _PENDING = 2**32  # no CRC-32, and as long as any in JSON
+_COUNTS = re.compile(r"(num|n)_\w*(layers?|blocks|experts)|(en|de)coder_layers|depth")
+_MOST_MODULES = 4096
+
+
+def check_module_counts(fields: Mapping[str, Any]) -> None:
+    """Refuse a config with more layers or experts than any model has. Building it would take hours."""
+    for name, value in fields.items():
+        if isinstance(value, Mapping) and name != "quantization_config":
+            check_module_counts(value)
+        elif type(value) is int and value > _MOST_MODULES and _COUNTS.fullmatch(str(name)):
+            raise CheckpointError(f"the config is damaged: its {name} is {value}, and {_MOST_MODULES} is the limit")
 
 
 def weight_files(folder: Path) -> list[Path]:
