@@ -101,7 +101,7 @@ def _header_index(lines: list[str], requested: str | None) -> int:
             return index
         is_title = len(cells) == 1 and " " in cells[0] and rows[index + 1 : index + 2] == [[]]
         set_apart &= is_title or bool(_COMMENT.match(cells[0]))
-    return filled[0] if filled else 0
+    return next((index for index in filled if not lines[index].startswith(("# ", "sep="))), filled[0] if filled else 0)
 
 
 def _is_header(cells: list[str], below: list[str], requested: str | None) -> bool:
@@ -143,7 +143,7 @@ def delimited_rows(file: IO[str], name: str, requested: str | None) -> Iterator[
         return
     at = _header_index(start, requested)
     if any(_cells(line) for line in start[:at] if not line.startswith("sep=")):
-        warnings.warn(f"{name} has its header in line {at + 1}, and the lines above it are left out", stacklevel=1)
+        warnings.warn(f"{name} has its table from line {at + 1}, and the lines above it are left out", stacklevel=1)
     separator = _separator(start[at])
     spaced = f"{separator} " in start[at] and bool(_cells(start[at])[1:])
     records = _records(chain(start[at:], file), separator, spaced, at)

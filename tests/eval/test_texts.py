@@ -142,11 +142,13 @@ NUMBERED = "".join(f"{number},{row},2020-01-0{number}\n" for number, row in enum
         ("id, text\n" + "".join(f"1, {row}\n" for row in QUOTED), None),
         (NUMBERED, None),
         ("\n".join(QUOTED), None),
+        ("\n".join(["sep=,", *QUOTED]), None),
+        ("\n".join(["# Made: today", "# By: us", *QUOTED]), 3),
     ],
 )
 def test_a_header_is_found_below_titles_and_no_row_is_taken_for_one(content, header_line, read):
     assert read("a.csv", content) == ROWS
-    assert f"header in line {header_line}," in read.warned if header_line else not read.warned
+    assert f"table from line {header_line}," in read.warned if header_line else not read.warned
 
 
 def test_one_column_keeps_its_commas_and_tabs_keep_their_quotes(read):
