@@ -3,8 +3,6 @@
 import copy
 import gc
 import json
-import subprocess
-import sys
 import weakref
 from types import SimpleNamespace
 
@@ -17,7 +15,7 @@ from PIL import Image
 
 import blrinfer
 from blrinfer.models.checkpoint.card import card_text
-from tests import tiny
+from tests import processes, tiny
 
 FLAGS = ("--samples", 16, "--seq-len", 32, "--device", "cpu")
 
@@ -49,7 +47,7 @@ def test_export_puts_neurons_back_and_needs_no_blrinfer(run, dense_folder, tmp_p
     before, after = (blrinfer.load(f).model.layers[0].mlp.up_proj.weight for f in (dense_folder, tmp_path / "dense"))
     assert (after - before).norm() < 0.2 * before.norm()
     script = "import sys, transformers as t; t.pipeline('text-generation', sys.argv[1])('w1', max_new_tokens=2)"
-    assert subprocess.run([sys.executable, "-c", script, tmp_path / "dense"], capture_output=True).returncode == 0
+    assert processes.python(script, tmp_path / "dense").returncode == 0
 
 
 def test_tasks_agree_with_the_models_own_likelihoods(run, checkpoint, dense_folder, tmp_path, monkeypatch):
@@ -148,8 +146,7 @@ def test_remote_code_runs_only_when_trusted(run, tmp_path):
     assert code == 1 and "--trust-remote-code" in err and not mark.exists()
 
     def trusted(*command):  # in a process of its own, which transformers' registry of classes cannot outlive
-        words = map(str, (sys.executable, "-m", "blrinfer", *command, "--trust-remote-code"))
-        return subprocess.run(list(words), capture_output=True, text=True)
+        return processes.python(processes.COMMAND, *command, "--trust-remote-code")
 
     assert (done := trusted("compress", source, "-o", out, *FLAGS)).returncode == 0 and mark.exists(), done.stderr
     assert "--trust-remote-code" in run("generate", out, "--prompt", "w1")[2]

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -8,7 +5,7 @@ import blrinfer
 from blrinfer.converters.resume import Scratch
 from blrinfer.converters.training import distillation, loop
 from blrinfer.models.checkpoint.summary import inspect
-from tests import tiny
+from tests import processes, tiny
 from tests.kernels.cases import relative_error
 
 QUICK = ("--steps", 40, "--seq-len", 32, "--batch-size", 8, "--rate", 0.1, "--device", "cpu")
@@ -88,10 +85,7 @@ def test_interrupted_run_goes_on_to_the_same_result(run, checkpoint, tmp_path, m
 def test_two_processes_match_one_with_both_batches(run, checkpoint, text_file, tmp_path):
     flags = [*QUICK, "--text", text_file, "--samples", 0]
     run("recover", checkpoint, "-o", tmp_path / "one", *flags)
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    command = [*launch, "--nproc-per-node", 2, "-m", "blrinfer", "recover", checkpoint, "-o", tmp_path / "two"]
-    result = subprocess.run([*map(str, (*command, *flags, "--batch-size", 4))], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr[-3000:]
+    processes.in_two_processes("recover", checkpoint, "-o", tmp_path / "two", *flags, "--batch-size", 4)
     one, two, start = (logits(folder) for folder in (tmp_path / "one", tmp_path / "two", checkpoint))
     assert (two - one).norm() < 0.05 * (one - start).norm()
 

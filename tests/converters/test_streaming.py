@@ -26,7 +26,7 @@ from blrinfer.models.checkpoint import save as writing
 from blrinfer.models.memory import MemoryBudget
 from blrinfer.models.tracing import Stop, watching
 from blrinfer.sizes import parse_size
-from tests import tiny
+from tests import processes, tiny
 
 FLAGS = ("--keep", 0.5, "--samples", 40, "--seq-len", 32, "--device", "cpu")  # enough text to reconstruct
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2, "-m", "blrinfer")
@@ -114,7 +114,7 @@ def test_a_kill_while_the_checkpoint_is_written(run, dense_folder, tmp_path):
         "writing.write_generation_config = lambda *_: os.kill(os.getpid(), signal.SIGKILL)\n"
         "blrinfer.cli.main(sys.argv[1:])"
     )
-    assert launch(sys.executable, "-c", script, *command).returncode == -signal.SIGKILL
+    assert processes.python(script, *command).returncode == -signal.SIGKILL
     assert list(tmp_path.rglob("model.safetensors")) and not list(tmp_path.rglob("config.json"))
     assert (tmp_path / "disk/out.unfinished/fit-1.step").exists()
     code, _, err = run(*command)
@@ -154,7 +154,7 @@ def test_two_processes_give_what_one_does(run, dense_folder, reference, text_fil
     assert (one - two).norm() < 0.02 * (one - dense).norm()
 
     command = ("eval", reference, "--baseline", dense_folder, "--text", text_file, "--device", "cpu", "--json")
-    shared, alone = json.loads(launch(*TORCHRUN, *command).stdout), json.loads(run(*command)[1])
+    shared, alone = json.loads(processes.in_two_processes(*command)), json.loads(run(*command)[1])
     for figure in ("tokens", "perplexity", "perplexity_standard_error", "kl_divergence"):
         assert shared[figure] == pytest.approx(alone[figure], rel=1e-5)
 

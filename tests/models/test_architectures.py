@@ -2,8 +2,6 @@
 
 import json
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -11,7 +9,7 @@ import transformers
 
 import blrinfer
 from blrinfer.models.checkpoint.summary import summarize
-from tests import tiny
+from tests import processes, tiny
 
 NAMES = [*tiny.CONFIGS, *tiny.MORE_CONFIGS]
 FLAGS = ("--samples", 16, "--seq-len", 32, "--device", "cpu")
@@ -53,7 +51,7 @@ def test_all_load_in_a_new_process_and_keep_one_is_the_dense_model(tmp_path):
         "load = transformers.AutoModelForCausalLM.from_pretrained; "
         "torch.save({name: tiny.logits(load(f'{root}/{name}')) for name in names}, f'{root}/logits')"
     )
-    subprocess.run([sys.executable, "-c", script, tmp_path, *NAMES], check=True, capture_output=True)
+    assert (done := processes.python(script, tmp_path, *NAMES)).returncode == 0, done.stderr
     torch.testing.assert_close(torch.load(tmp_path / "logits"), expected)
 
 

@@ -13,16 +13,13 @@ import blrinfer
 from blrinfer.models.checkpoint.save import save
 from blrinfer.models.layers import compressed_layers
 from tests import tiny
+from tests.processes import python
 
 
 def edit_config(folder, change):
     config = json.loads((folder / "config.json").read_text())
     change(config["quantization_config"])
     (folder / "config.json").write_text(json.dumps(config))
-
-
-def python(code):
-    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
@@ -100,10 +97,12 @@ def test_ordinary_fine_tuning_lowers_the_loss(checkpoint):
     assert losses[-1] < losses[0] / 2
 
 
-@pytest.mark.parametrize("imports", ["blrinfer, transformers", "transformers.quantizers.auto, blrinfer"])
-def test_from_pretrained_works_in_either_order_of_import(imports, checkpoint):
-    result = python(f"import {imports}; print(transformers.AutoModelForCausalLM.from_pretrained({str(checkpoint)!r}))")
-    assert "CompressedLinear" in result.stdout, result.stderr
+def test_from_pretrained_works_in_either_order_of_import(checkpoint):
+    load = f"print(transformers.AutoModelForCausalLM.from_pretrained({str(checkpoint)!r}))"
+    command = [sys.executable, "-c", f"import blrinfer, transformers; {load}"]
+    blrinfer_first = subprocess.run(command, capture_output=True, text=True)
+    for result in (blrinfer_first, python(f"import transformers.quantizers.auto, blrinfer; {load}")):
+        assert "CompressedLinear" in result.stdout, result.stderr
 
 
 def test_loading_without_blrinfer_fails(checkpoint):
