@@ -24,13 +24,16 @@ class Result:
     def __init__(self, source: StreamedModel, scratch: Scratch) -> None:
         self._source, self._scratch, self.embeddings = source, scratch, FLOAT.name
         self._steps: dict[str, str] = {}  # the step that holds each new tensor
+        self._unread: dict[str, Tensor] = {}
         self._reordered: dict[str, Any] = {}
         self.model = source.variant(self._read)
 
     def _read(self, name: str) -> Tensor:
-        return (
-            self._scratch.load(self._steps[name])["tensors"][name] if name in self._steps else self._source.read(name)
-        )
+        if name not in self._steps:
+            return self._source.read(name)
+        if name not in self._unread:  # a block's tensors are read together, and its file is opened once for them
+            self._unread = self._scratch.load(self._steps[name])["tensors"]
+        return self._unread.pop(name)
 
     def save_block(
         self, run: Conversion, index: int, layers: Mapping[str, nn.Module], mlps: list[NeuronOrder], spare: Any
