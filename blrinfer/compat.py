@@ -6,7 +6,7 @@ here at once: Triton may be absent, and transformers imports this module while i
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -116,15 +116,11 @@ def using_attention(config: Any, name: str) -> Iterator[None]:
         config._attn_implementation = earlier
 
 
-def commit_hash(config: Any) -> str | None:
-    """Return the cached hub commit that a config was read from, or None if it did not come from the hub."""
-    from huggingface_hub import try_to_load_from_cache
+def read_weight_file(file: Path) -> dict[str, Tensor]:
+    """Return the tensors of a safetensors or `.bin` file as transformers reads them: mapped, and with no code run."""
+    from transformers.modeling_utils import load_state_dict
 
-    if not Path(config.name_or_path).exists():  # the config itself records the commit only in older transformers
-        with suppress(ValueError):  # not a hub id
-            if isinstance(file := try_to_load_from_cache(config.name_or_path, "config.json"), str):
-                return Path(file).parent.name
-    return None
+    return load_state_dict(file)
 
 
 def can_compile_fullgraph(model: Any) -> bool:

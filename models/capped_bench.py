@@ -28,6 +28,7 @@ from blrinfer.eval.perplexity import measure
 from blrinfer.eval.speed import prefill, random_tokens
 from blrinfer.formats.codecs import CODECS
 from blrinfer.formats.tlr import TLRLayout
+from blrinfer.models.checkpoint.extras import Extras
 from blrinfer.models.checkpoint.load import load_to_run
 from blrinfer.models.checkpoint.save import save_streamed
 from blrinfer.models.checkpoint.schema import FORMAT_VERSION, BlrinferConfig, apply_records
@@ -80,7 +81,11 @@ def write_checkpoint(args: argparse.Namespace, folder: Path) -> None:
     )
     tensors = named_tensors(model)
     save_streamed(
-        StreamedModel(model, lambda name: random_like(name, tensors[name])), one_word_tokenizer(), "", folder, False
+        StreamedModel(model, lambda name: random_like(name, tensors[name])),
+        Extras(preprocessor=one_word_tokenizer()),
+        "",
+        folder,
+        False,
     )
 
 

@@ -8,12 +8,11 @@ from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 import torch
 import transformers
 from accelerate import disk_offload
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 from blrinfer import compat
@@ -190,16 +189,12 @@ def test_using_attention_switches_the_function_and_back():
     assert len(calls) == model.config.num_hidden_layers
 
 
-def test_commit_hash_is_that_of_the_cached_snapshot(tmp_path, monkeypatch):
-    repository, commit = tmp_path / "models--owner--name", 40 * "a"
-    tiny.CONFIGS["llama"]().save_pretrained(snapshot := repository / "snapshots" / commit)
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text(commit)
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    config = transformers.AutoConfig.from_pretrained("owner/name", cache_dir=tmp_path, local_files_only=True)
-    assert compat.commit_hash(config) == commit
-    assert compat.commit_hash(transformers.AutoConfig.from_pretrained(snapshot)) is None
-    assert compat.commit_hash(tiny.CONFIGS["llama"]()) is None
+def test_read_weight_file_reads_both_formats(tmp_path):
+    tensors = {"a": torch.arange(3.0).half(), "b": torch.arange(2)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    torch.save(tensors, tmp_path / "pytorch_model.bin")
+    for file in tmp_path.iterdir():
+        torch.testing.assert_close(compat.read_weight_file(file), tensors)
 
 
 def test_can_compile_fullgraph_is_declared_by_each_architecture():
@@ -210,6 +205,15 @@ def test_can_compile_fullgraph_is_declared_by_each_architecture():
 def test_apply_gate_activates_the_first_half():
     experts, (gate, up) = tiny.model("mixtral").model.layers[0].mlp.experts, torch.randn(2, 3, 184)
     torch.testing.assert_close(compat.apply_gate(experts, torch.cat([gate, up], 1)), nn.functional.silu(gate) * up)
+
+
+def test_after_expert_applies_a_norm_only_where_there_is_one():
+    experts, output = tiny.model("mixtral").model.layers[0].mlp.experts, torch.randn(3, 64)
+    assert compat.after_expert(experts, output, 2) is output
+    experts.has_post_expert_norm, experts._apply_post_expert_norm = True, lambda rows, ids: rows * ids[:, None]
+    assert compat.after_expert(experts, output, 2).equal(2 * output)
+    source = inspect.getsource(import_module("transformers.integrations.moe"))
+    assert ("has_post_expert_norm" in source) == ("_apply_post_expert_norm(proj_out, expert_ids)" in source)
 
 
 def test_to_stored_layout_matches_a_saved_file(tmp_path):

@@ -27,12 +27,18 @@ def compress(
     ] = None,
     grid: Annotated[str | None, Option(help="strips:N or ROWSxCOLS. Default: the MLP in strips.")] = None,
     calibration: Annotated[
-        str, Option(help="self (sampled from the model), a file, a data set, a folder of images or none.")
+        str,
+        Option(help="self (sampled from the model), a file, a data set, a folder of images or recordings, or none."),
     ] = "self",
     samples: Annotated[int | None, Option(help="Calibration windows. Default: 128 on a GPU, 32 on a CPU.")] = None,
     seq_len: Window = None,
+    images: Annotated[
+        Path | None, Option(help="A folder of images, for a vision-language model to calibrate on beside its text.")
+    ] = None,
+    towers: Annotated[bool, Option("--towers", help="Compress the vision tower too. It needs --images.")] = False,
     seed: Seed = 0,
     device: Device = None,
+    revision: Annotated[str | None, Option(help="The branch, tag or commit of a model on the hub.")] = None,
     recipe: Annotated[Path | None, Option(help="A TOML file with a structure, a grid, exclusions or ranks.")] = None,
     overwrite: Overwrite = False,
     factor_dtype: Annotated[
@@ -57,9 +63,9 @@ def compress(
     share, cap = parse_share(keep, "--keep"), parse_size(max_gpu_memory, "--max-gpu-memory")
     from blrinfer.converters.api import compress_to
     from blrinfer.converters.config import Config
-    from blrinfer.converters.estimate import dry_run as estimate
 
-    windows = {"calibration": calibration, "samples": samples, "seq_len": seq_len, "seed": seed}
+    windows: dict[str, Any] = {"calibration": calibration, "samples": samples, "seq_len": seq_len, "seed": seed}
+    windows |= {"images": images and str(images), "towers": towers}
     sizes = {
         "bits": bits,
         "factor_dtype": factor_dtype,
@@ -68,11 +74,7 @@ def compress(
     }
     config = Config.from_options(share, structure, grid, recipe, **windows, **sizes, tensor_parallel=tensor_parallel)
     output = output or Path(f"{Path(model).resolve().name}-blr")
-    report: dict[str, Any] | None
-    if dry_run:
-        report = estimate(model, config, device, cap)
-    else:
-        report = compress_to(output, model, config, device, cap, scratch_dir, overwrite)
+    report = compress_to(output, model, config, device, cap, scratch_dir, overwrite, revision=revision, dry_run=dry_run)
     if report is None:  # in a distributed run, only the first process reports
         return
     if as_json:
@@ -86,16 +88,20 @@ def compress(
 
 
 def _print_estimate(found: dict[str, Any], config: Any) -> None:
-    minutes, on_device = max(1, round(found["seconds"] / 60)), found["device_bytes"]
+    on_device, planned = found["device_bytes"], [("Memory and time", "planned only for a language model on text")]
+    if found["seconds"] is not None:
+        planned = [
+            ("GPU memory", "none, on the CPU" if on_device is None else f"{size(on_device)} at the least"),
+            ("Host memory", f"about {size(found['host_bytes'])}"),
+            ("Time", f"roughly {max(1, round(found['seconds'] / 60))} min on {found['device']}, the download aside"),
+        ]
     table(
         [
             *share_rows(found, "at most " * config.counts_bytes),
             ("Embeddings", found["embedding_dtype"]),
             ("Size", f"{size(found['dense_bytes'])} -> {size(found['bytes'])}, embeddings included"),
-            ("GPU memory", "none, on the CPU" if on_device is None else f"{size(on_device)} at the least"),
-            ("Host memory", f"about {size(found['host_bytes'])}"),
             ("Scratch disk", size(found["scratch_bytes"])),
-            ("Time", f"roughly {minutes} min on {found['device']}, the download aside"),
+            *planned,
         ]
     )
 
@@ -108,6 +114,8 @@ def _print_report(output: Path, report: dict[str, Any]) -> None:
         count = next((f"{held_out[unit]} {unit}" for unit in ("tokens", "images") if unit in held_out), "inputs")
         name = "Held-out text" if "tokens" in held_out else "Held out"
         rows = [(name, f"{count} {origin}; the baseline is the dense model"), *quality_rows(held_out)]
+    if captions := report.get("held_out_captions"):
+        rows += [("Held-out captions", f"{captions['tokens']} tokens by the dense model"), *quality_rows(captions)]
     table(
         [
             ("Saved", output),

@@ -11,12 +11,14 @@ from torch import nn
 
 from blrinfer.compat import uncompiled
 from blrinfer.converters.config import Config
+from blrinfer.converters.estimate import estimate
 from blrinfer.converters.job import Job
 from blrinfer.data.sources import local_text
 from blrinfer.distributed import process_group
 from blrinfer.errors import BlrinferError
+from blrinfer.models.checkpoint.extras import source_weights
 from blrinfer.models.checkpoint.folder import check_destination
-from blrinfer.models.checkpoint.load import trusting
+from blrinfer.models.checkpoint.load import pinned, trusting
 from blrinfer.models.checkpoint.sources import Source
 from blrinfer.models.devices import pick_device
 from blrinfer.models.examples import Example
@@ -34,6 +36,8 @@ def compress(
     calibration: str | os.PathLike[str] = "self",
     samples: int | None = None,
     seq_len: int | None = None,
+    images: str | os.PathLike[str] | None = None,
+    towers: bool = False,
     seed: int = 0,
     device: str | torch.device | None = None,
     tokenizer: Any = None,
@@ -46,6 +50,7 @@ def compress(
     tensor_parallel: int = 1,
     max_gpu_memory: str | int | None = None,
     scratch_dir: str | os.PathLike[str] | None = None,
+    revision: str | None = None,
     trust_remote_code: bool = False,
 ) -> Any:
     """Compress a model, and return the result as a new one with a `save_pretrained`. The source is not changed.
@@ -59,13 +64,15 @@ def compress(
             "lowrank"; "monarch" or "blast".
         grid: "strips:N" or "ROWSxCOLS", for every layer. By default the MLP is cut into strips, and Monarch and
             BLAST have 4x4.
-        calibration: "self" for inputs that the model samples, a text, a folder of images, or "none".
+        calibration: "self" for inputs that the model samples, a text, a folder of images or recordings, or "none".
         samples: Windows to calibrate on: by default 128 on a GPU and 32 on a CPU. Of images, 256 and 32.
         seq_len: Tokens in a window: by default 1024 on a GPU and 512 on a CPU.
+        images: A folder of images, which a vision-language model describes and calibrates on beside its text.
+        towers: Whether to compress the towers beside the main one too, such as a vision tower.
         seed: Chooses the windows.
         device: Where to work: by default a GPU if there is one. A model object's result comes back on that
             object's device, and any other result on this one.
-        tokenizer: The tokenizer or image processor: by default the one stored with the model. `save_pretrained`
+        tokenizer: The tokenizer or processor: by default the one stored with the model. `save_pretrained`
             on the result writes it too.
         progress: Whether to show progress on stderr.
         recipe: A TOML file with a structure, a grid, layers to leave out, or ranks. Arguments override it.
@@ -82,6 +89,7 @@ def compress(
             than what is free, comes back on the CPU.
         scratch_dir: Where to keep files while it works: by default the system's temporary folder. If it is
             given, the same call resumes from there after an interruption.
+        revision: The branch, tag or commit of a model on the hub. All its files come from that one commit.
         trust_remote_code: Whether a stored model may run code of its own.
 
     The sizes, and the divergence from the source, are in `result.config.quantization_config.report`. A module that
@@ -107,6 +115,8 @@ def compress(
         recipe,
         **counts,
         calibration=os.fspath(calibration),
+        images=None if images is None else os.path.expanduser(images),
+        towers=bool(towers),
         seed=_whole(seed, "seed"),
         bits=None if bits is None else float(bits),
         factor_dtype=factor_dtype,
@@ -115,7 +125,7 @@ def compress(
         tensor_parallel=_whole(tensor_parallel, "tensor_parallel"),
     )
     memory = memory_budget(pick_device(device), parse_size(max_gpu_memory, "max_gpu_memory"))
-    with trusting(trust_remote_code):
+    with trusting(trust_remote_code), pinned(model, revision):
         return Job(model, config, memory, tokenizer, example_inputs).to_memory(scratch_dir, progress)
 
 
@@ -135,9 +145,18 @@ def compress_to(
     scratch_dir: Path | None = None,
     overwrite: bool = False,
     progress: bool = True,
+    revision: str | None = None,
+    dry_run: bool = False,
 ) -> dict[str, Any] | None:
-    """Compress a stored model into a folder. Return the report in the main process, and None in the others."""
-    check_destination(output, overwrite, source=source, text=local_text(config.calibration))
-    with process_group(pick_device(device)) as (processes, where):
-        job = Job(source, config, memory_budget(where, cap), processes=processes)
-        return job.to_folder(output, scratch_dir, overwrite, progress)
+    """Compress a stored model into a folder. Return the report in the main process, and None in the others.
+
+    A dry run makes the same checks, and returns estimates.
+    """
+    check_destination(output, overwrite, source=source, text=local_text(config.calibration), images=config.images)
+    with pinned(source, revision), process_group(pick_device(device)) as (processes, where):
+        config_only = dry_run and Path(source).is_dir() and not source_weights(Path(source))
+        job = Job(source, config, memory_budget(where, cap), processes=processes, config_only=config_only)
+        if not dry_run:
+            return job.to_folder(output, scratch_dir, overwrite, progress)
+        job.rehearse(output, scratch_dir)
+        return estimate(job) if processes.is_main else None

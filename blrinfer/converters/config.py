@@ -47,6 +47,8 @@ class Config:
     samples: int | None = None
     seq_len: int | None = None
     seed: int = 0
+    images: str | None = None  # a folder, which a vision-language model calibrates on beside its text
+    towers: bool = False  # whether to compress those beside the main one, such as a vision tower
     method: Method = field(default_factory=Method)
     recipe: Recipe = field(default_factory=Recipe)
     factor_dtype: str = "auto"

@@ -6,17 +6,14 @@ from typing import Any
 import torch
 
 from blrinfer.converters.config import Config
+from blrinfer.converters.job import Job
 from blrinfer.converters.methods.embeddings import embedding_savings, embedding_storage
-from blrinfer.converters.resources import Plan, linear_values, plan_conversion
+from blrinfer.converters.resources import Plan, linear_values
 from blrinfer.converters.training.reconstruction import epochs_for
-from blrinfer.converters.validation import check_source
-from blrinfer.errors import BlrinferError
 from blrinfer.eval.timing import time_in_turn
-from blrinfer.models.adapter import family_of
-from blrinfer.models.devices import bfloat16_pays, pick_device
+from blrinfer.models.devices import bfloat16_pays
 from blrinfer.models.footprint import Footprint, footprint
 from blrinfer.models.layers import target_layers, tensor_bytes, weight_of
-from blrinfer.models.memory import memory_budget
 
 _PROCESS_BYTES = 10**9  # Python with torch and transformers
 _PASSES = 12  # through a block, as forward passes, reconstruction aside
@@ -41,26 +38,32 @@ def _seconds(size: Footprint, config: Config, plan: Plan, device: torch.device) 
     return size.blocks * block + (0 if config.calibration != "self" else plan.sampling_seconds)
 
 
-def dry_run(source: str, config: Config, device: str | None, cap: int | None) -> dict[str, Any]:
-    memory = memory_budget(pick_device(device), cap)
-    if family_of(model := check_source(source, config.recipe)[1]) != "language":
-        raise BlrinferError(f"--dry-run is for language models, and {source} is not one")
-    plan, size = plan_conversion(model, config, memory), footprint(model, memory.device)
-    (stored, dense), on_cpu = linear_values(model, config), memory.device.type == "cpu"
+def _resources(model: Any, config: Config, plan: Plan, device: torch.device) -> dict[str, Any]:
+    """Return the memory and the time, which are planned only for a language model that calibrates on text alone."""
+    if not plan.length or config.images is not None:
+        return dict.fromkeys(("device_bytes", "host_bytes", "seconds"))
+    size, on_cpu = footprint(model, device), device.type == "cpu"
     stream = 4 * plan.samples * plan.length * size.hidden if plan.home.type == "cpu" else 0
     streams = 5 * (1 << (stream - 1).bit_length() if stream and not on_cpu else stream)  # torch pins powers of two
-    # On a GPU a block's finished fits rest on the host, which is about half of the device's need.
-    host = _PROCESS_BYTES + size.end_bytes + streams + plan.least_bytes // (1 if on_cpu else 2)
+    return {
+        "device_bytes": None if on_cpu else plan.least_bytes,
+        # On a GPU a block's finished fits rest on the host, which is about half of the device's need.
+        "host_bytes": _PROCESS_BYTES + size.end_bytes + streams + plan.least_bytes // (1 if on_cpu else 2),
+        "seconds": _seconds(size, config, plan, device),
+    }
+
+
+def estimate(job: Job) -> dict[str, Any]:
+    model, config, plan, extra = job.meta_model, job.task.config, job.plan, job.extras.tensor_bytes
+    stored, dense = linear_values(model, config)
     others = tensor_bytes(model) - sum(weight_of(layer).nbytes for layer in target_layers(model).values())
     return {
-        "device": str(memory.device),
+        "device": str(job.memory.device),
         "keep": stored / dense,
         "bits": 8 * (plan.output_bytes - others + embedding_savings(model, config)) / dense,
         "embedding_dtype": embedding_storage(model, config),
-        "dense_bytes": tensor_bytes(model),
-        "bytes": plan.output_bytes,
-        "device_bytes": None if on_cpu else plan.least_bytes,
-        "host_bytes": host,
+        "dense_bytes": tensor_bytes(model) + extra,
+        "bytes": plan.output_bytes + extra,
         "scratch_bytes": plan.scratch_bytes,
-        "seconds": _seconds(size, config, plan, memory.device),
+        **_resources(model, config, plan, job.memory.device),
     }

@@ -11,6 +11,7 @@ from blrinfer.converters.methods.pruning import NeuronOrder
 from blrinfer.errors import BlrinferError
 from blrinfer.integrations.peft.adapters import merged
 from blrinfer.models.checkpoint.card import card_text
+from blrinfer.models.checkpoint.extras import Extras
 from blrinfer.models.checkpoint.folder import EXPORTED, check_destination
 from blrinfer.models.checkpoint.load import build_meta_model, open_streamed, preprocessor_to_save
 from blrinfer.models.checkpoint.modules import module_config
@@ -18,7 +19,16 @@ from blrinfer.models.checkpoint.save import save_streamed
 from blrinfer.models.checkpoint.summary import inspect
 from blrinfer.models.embeddings import QuantizedRows
 from blrinfer.models.experts import experts_in
-from blrinfer.models.layers import NEURON_ORDER, as_stored, bias_of, find_blocks, shape_of, tensor_bytes, weight_of
+from blrinfer.models.layers import (
+    NEURON_ORDER,
+    as_stored,
+    bias_of,
+    select_towers,
+    shape_of,
+    target_towers,
+    tensor_bytes,
+    weight_of,
+)
 from blrinfer.models.linear import CompressedLinear
 from blrinfer.models.memory import HOST
 from blrinfer.models.streaming import StreamedModel, named_tensors
@@ -57,26 +67,31 @@ def _dense_block(block: nn.Module, meta_model: nn.Module, mlps: dict[str, list[s
 
 
 def densified(model: StreamedModel) -> StreamedModel:
-    config, (prefix, _) = copy.deepcopy(model.config), find_blocks(model.meta_model)
+    config, towers = copy.deepcopy(model.config), target_towers(model.meta_model)
     reordered = vars(config).pop("quantization_config").reordered
     setattr(config, EXPORTED, True)
     meta_model, ends = build_meta_model(config).to(model.dtype), named_tensors(model.meta_model)
     meta_model.generation_config = getattr(model.meta_model, "generation_config", None)
+    select_towers(meta_model, list(towers))
+    for name, first in meta_model.all_tied_weights_keys.items():
+        if ends.get(name) is not ends.get(first):  # the config says tied, and the file has a tensor of its own
+            owner, _, attribute = name.rpartition(".")
+            setattr(meta_model.get_submodule(owner), attribute, copy.deepcopy(meta_model.get_parameter(name)))
+    starts = [f"{name}.{number}." for name, tower in towers.items() for number, _ in enumerate(tower.children())]
 
     @lru_cache(maxsize=1)
     def block(index: int) -> dict[str, Tensor]:
-        start = f"{prefix}.{index}."
+        start = starts[index]
         mlps = {
             name.removeprefix(start): [producer.removeprefix(start) for producer in record["producers"]]
             for name, record in reordered.items()
             if name.startswith(start)
         }
-        return _dense_block(model.block(index, HOST, model.dtype), find_blocks(meta_model)[1][index], mlps)
+        return _dense_block(model.block(index, HOST, model.dtype), meta_model.get_submodule(model.paths[index]), mlps)
 
     def read(name: str) -> Tensor:
-        if name.startswith(f"{model.path}."):
-            index, _, inside = name.removeprefix(f"{model.path}.").partition(".")
-            return block(int(index))[inside]
+        if (index := model.index_of(name)) is not None:
+            return block(index)[name.removeprefix(f"{model.paths[index]}.")]
         owner, _, attribute = name.rpartition(".")
         layer = model.meta_model.get_submodule(owner)
         return layer.to_dense() if isinstance(layer, QuantizedRows) and attribute == "weight" else ends[name]
@@ -91,10 +106,10 @@ def export(folder: Path, output: Path, overwrite: bool, adapter: Path | None = N
     if module_config(folder) is not None:
         raise BlrinferError(f"export is for transformers models, and {folder} holds another module")
     check_destination(output, overwrite, source=folder, adapter=adapter)
-    preprocessor = preprocessor_to_save(folder)
     with open_streamed(folder) as model:
+        extras = (preprocessor_to_save(folder) or Extras()).with_tensors(folder, model.meta_model)
         dense = densified(model)
         if adapter is not None:  # the report's figures are not those of the merged model
             dense, report = merged(dense, adapter), {k: v for k, v in report.items() if k not in _MEASURED}
-        save_streamed(dense, preprocessor, card_text(report, dense=True), output, overwrite)
-    return tensor_bytes(dense.meta_model)
+        save_streamed(dense, extras, card_text(report, dense=True), output, overwrite)
+    return tensor_bytes(dense.meta_model) + extras.tensor_bytes

@@ -13,32 +13,37 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from blrinfer.compat import commit_hash
 from blrinfer.converters.config import Config
 from blrinfer.converters.context import Run
 from blrinfer.converters.methods.embeddings import embedding_storage
 from blrinfer.converters.pipeline import convert
-from blrinfer.converters.resources import plan_conversion, preprocessor_bytes
-from blrinfer.converters.resume import SUFFIX, Busy, fingerprint, folder_beside, resumable
+from blrinfer.converters.resources import bytes_for_layers, plan_conversion
+from blrinfer.converters.resume import SUFFIX, Busy, Scratch, fingerprint, folder_beside, resumable
 from blrinfer.converters.tasks import LanguageModeling, task_type
-from blrinfer.converters.validation import check_source
+from blrinfer.converters.validation import check_source, prepared
 from blrinfer.converters.verdict import warn_of_quality
 from blrinfer.data.sources import pieces
 from blrinfer.distributed import SINGLE_PROCESS, ProcessGroup
 from blrinfer.errors import BlrinferError, option
 from blrinfer.integrations.transformers.plugin import publishable
+from blrinfer.models.adapter.rehearsal import stand_in
 from blrinfer.models.checkpoint.card import card_text
-from blrinfer.models.checkpoint.load import load_preprocessor, open_streamed
+from blrinfer.models.checkpoint.extras import Extras, folder_of, source_weights
+from blrinfer.models.checkpoint.load import commit_of, load_complete, load_preprocessor, load_processor, open_streamed
 from blrinfer.models.checkpoint.modules import as_compressed
 from blrinfer.models.checkpoint.save import check_savable, save, save_streamed
-from blrinfer.models.layers import tensor_bytes
+from blrinfer.models.families import modality_of
+from blrinfer.models.layers import target_towers, tensor_bytes
 from blrinfer.models.memory import HOST, LIBRARY_BYTES, MemoryBudget
 from blrinfer.models.streaming import StreamedModel
 from blrinfer.sizes import size
 
 
 class Job:
-    """Making one checks the source and the options, before any weight of a transformers model is downloaded."""
+    """Making one checks the source and the options, before any weight of a transformers model is downloaded.
+
+    With `config_only`, as in a dry run, a folder needs no more than its config.
+    """
 
     @torch.inference_mode(False)
     def __init__(
@@ -49,28 +54,63 @@ class Job:
         preprocessor: Any = None,
         examples: Any = None,
         processes: ProcessGroup = SINGLE_PROCESS,
+        config_only: bool = False,
     ) -> None:
         self.source, self.memory, self.processes = source, memory, processes
-        self.in_memory, model = check_source(source, config.recipe)
+        self.in_memory, model = check_source(source, config)
         kind = task_type(model, config, examples)
-        self.plan = plan_conversion(model, config, memory, processes.size, kind is LanguageModeling)
-        if preprocessor is None and isinstance(model, PreTrainedModel) and model.name_or_path:
-            # A model may have come without one, and only some calibrations need it. Saving the result warns of that.
-            needed = examples is None and (self.in_memory is None if kind is LanguageModeling else config.calibrates)
+        self.meta_model, is_language = model, issubclass(kind, LanguageModeling)
+        self.plan = plan_conversion(model, config, memory, processes.size, is_language)
+        self._folder, given = None, preprocessor
+        if name := isinstance(model, PreTrainedModel) and model.name_or_path:
+            stored = self.in_memory is None
+            with suppress(*[BlrinferError] * (not stored)):  # a model object may have outlived its folder
+                self._folder = folder_of(name, commit_of(name))
+            # A model may have come without one, and only some calibrations need it.
+            needed = (
+                examples is None and not config_only and (stored if kind is LanguageModeling else config.calibrates)
+            )
             with suppress(*[BlrinferError] * (not needed)):
-                preprocessor = load_preprocessor(model.name_or_path)
-        if kind is LanguageModeling and config.calibration not in ("self", "none"):
-            any(pieces(config.calibration, "train", option("calibration"), preprocessor))
+                load = load_preprocessor if config.images is None else load_processor
+                preprocessor = load(name) if given is None else given
+        if config.images is not None and not config_only and not hasattr(preprocessor, "image_processor"):
+            raise BlrinferError("describing images needs the model's processor; pass it as tokenizer=")
+        on_text = isinstance(model, PreTrainedModel) and modality_of(model) == "text" and examples is None
+        if on_text and config.calibration not in ("self", "none"):
+            tokenizer = getattr(preprocessor, "tokenizer", preprocessor)
+            any(pieces(config.calibration, "train", option("calibration"), tokenizer))
+        self.extras = Extras.of(self._folder, given)
         if config.max_size is not None:  # a large vocabulary's tokenizer takes bits from the blocks
-            config = replace(config, embedding_dtype=embedding_storage(model, config, preprocessor_bytes(preprocessor)))
+            config = replace(config, embedding_dtype=embedding_storage(model, config, self.extras.nbytes))
+            bytes_for_layers(model, self.extras.nbytes, config)
+            self.plan = plan_conversion(model, config, memory, processes.size, is_language)
         self.task = kind(config, preprocessor, examples)
-        self._commit = None if self.in_memory else commit_hash(model.config)
+
+    def _add_tensors(self, loaded: Any) -> None:
+        """Find what the source's files hold beyond the model that was loaded from them."""
+        assert self._folder is not None
+        self.extras = self.extras.with_tensors(self._folder, loaded)
+        check_savable(loaded.config)
+
+    @torch.no_grad()
+    def rehearse(self, output: Path, scratch_dir: Path | None) -> None:
+        """Raise what `to_folder` would before its work, but read no weight, and write nothing."""
+        self._require_disk(output)
+        folder = folder_beside(output, scratch_dir)
+        scratch = Scratch(next(path for path in (folder, *folder.parents) if path.exists()), self.processes)
+        scratch.require(self.plan.scratch_bytes)
+        if self.in_memory is None and source_weights(Path(self.source)):
+            self._add_tensors(load_complete(self.source, device_map="meta"))
+            bytes_for_layers(self.meta_model, self.extras.nbytes, self.task.config)
+        run = Run(MemoryBudget(HOST, self.memory.bytes), self.processes, scratch, progress=False)
+        self.task.rehearse(run, self.in_memory or stand_in(self.meta_model), self.plan)
 
     def _identity(self) -> dict[str, Any]:
         """Return all that must be the same for a run to resume from another."""
         config, stored = self.task.config, not isinstance(self.source, nn.Module)
-        model = [str(self.source), fingerprint(str(self.source)), self._commit] if stored else fingerprint(self.source)
-        inputs = [fingerprint(config.calibration), fingerprint([self.task.examples])]
+        commit = commit_of(self.source) if stored else None
+        model = [str(self.source), fingerprint(str(self.source)), commit] if stored else fingerprint(self.source)
+        inputs = [fingerprint(config.calibration), fingerprint(config.images), fingerprint([self.task.examples])]
         return asdict(config) | {"model": model, "calibration data": inputs, "device type": self.memory.device.type}
 
     @contextmanager
@@ -79,27 +119,33 @@ class Job:
         with torch.inference_mode(False), resumable(folder, identity, self.processes) as scratch, ExitStack() as stack:
             scratch.require(self.plan.scratch_bytes)
             if (dense := self.in_memory) is None:
-                dense = stack.enter_context(open_streamed(self.source, scratch.folder)).with_split_experts()
-                check_savable(dense.config)
-            model, records = convert(Run(self.memory, self.processes, scratch, progress), self.task, dense, self.plan)
+                dense = stack.enter_context(open_streamed(self.source, scratch.folder))
+                self._add_tensors(dense.meta_model)
+                dense = prepared(dense, list(target_towers(self.meta_model)))
+            plan = self.plan._replace(extra_bytes=self.extras.nbytes if self.task.config.counts_bytes else 0)
+            model, records = convert(Run(self.memory, self.processes, scratch, progress), self.task, dense, plan)
+            records.carry(list(self.extras.unused), self.extras.tensor_bytes)
             if model.config is not None:
                 model.config.quantization_config = records
             if self.processes.is_main:
                 warn_of_quality(records.report)
             yield model, records
 
-    def to_folder(self, output: Path, scratch_dir: Path | None, overwrite: bool, progress: bool) -> Any:
-        """Write the checkpoint, and return its report in the main process. A transformers model is never whole."""
+    def _require_disk(self, output: Path) -> None:
         parent = next(path for path in output.resolve().parents if path.exists())
         if (free := shutil.disk_usage(parent).free) < self.plan.output_bytes:
             raise BlrinferError(
                 f"the checkpoint needs {size(self.plan.output_bytes)}, and {parent} has {size(free)} free"
             )
+
+    def to_folder(self, output: Path, scratch_dir: Path | None, overwrite: bool, progress: bool) -> Any:
+        """Write the checkpoint, and return its report in the main process. A transformers model is never whole."""
+        self._require_disk(output)
         with self._converted(folder_beside(output, scratch_dir), self._identity(), progress) as (model, records):
             if self.processes.is_main and model.config is None:
                 save(as_compressed(model.whole(HOST), records), output, overwrite)
             elif self.processes.is_main:
-                save_streamed(model, self.task.preprocessor, card_text(records.report), output, overwrite)
+                save_streamed(model, self.extras, card_text(records.report), output, overwrite)
         return records.report if self.processes.is_main else None
 
     def to_memory(self, scratch_dir: str | os.PathLike[str] | None, progress: bool) -> Any:
@@ -122,4 +168,4 @@ class Job:
             result = model.whole(
                 next(self.source.parameters()).device if isinstance(self.source, nn.Module) else device
             )
-        return as_compressed(result, records) if model.config is None else publishable(result, self.task.preprocessor)
+        return as_compressed(result, records) if model.config is None else publishable(result, self.extras.in_memory())

@@ -10,38 +10,53 @@ from blrinfer.converters.blocks.compressor import BlockCompressor
 from blrinfer.converters.calibration.data import Split
 from blrinfer.converters.calibration.drift import Streams
 from blrinfer.converters.calibration.survey import BlockSurvey, survey
+from blrinfer.converters.config import Config
 from blrinfer.converters.context import Conversion, Run, repeatably
 from blrinfer.converters.methods.embeddings import quantize_embeddings
 from blrinfer.converters.resources import Plan, bytes_for_layers
 from blrinfer.converters.result import Result
-from blrinfer.converters.tasks import Task
+from blrinfer.converters.tasks.base import NOTHING_LEFT, Task
 from blrinfer.converters.validation import check_finite
 from blrinfer.errors import BlrinferError
+from blrinfer.models.adapter.blockwise import tower_layers
 from blrinfer.models.checkpoint.schema import BlrinferConfig
 from blrinfer.models.layers import target_layers, weight_of
 from blrinfer.models.memory import enforcing, release_pinned_memory
 from blrinfer.models.streaming import StreamedModel
 
+Limits = tuple[float, float]  # values and bytes
 
-def _allocate(run: Conversion, surveys: list[BlockSurvey], most_bytes: float) -> Budget:
-    """Return the budget for the surveyed layers, which get what the layers that stay dense leave."""
-    config, layers = run.config, target_layers(run.adapter.source.meta_model)
-    surveyed = {run.adapter.record_name(index, name) for index, own in enumerate(surveys) for name in own.wiring.names}
-    others = [weight_of(layer) for name, layer in layers.items() if name not in surveyed]
-    values = config.keep * sum(weight_of(layer).numel() for layer in layers.values()) - sum(map(torch.numel, others))
+
+def _limits(source: StreamedModel, config: Config, most_bytes: float) -> dict[int, Limits]:
+    """Return the values and bytes for each tower's selected layers. All towers get one keep and one number of bits."""
+    weights = {name: weight_of(layer) for name, layer in target_layers(source.meta_model).items()}
+    excluded = [weight for name, weight in weights.items() if not config.recipe.selects(name)]
+    values = config.keep * sum(map(torch.numel, weights.values())) - sum(map(torch.numel, excluded))
     values = math.inf if config.keep == 1 and config.counts_bytes else values
-    units = {(index, name): unit for index, own in enumerate(surveys) for name, unit in own.units.items()}
-    sizes = {(index, name): size for index, own in enumerate(surveys) for name, size in own.sizes.items()}
-    limits = values, most_bytes - sum(weight.nbytes for weight in others)
+    nbytes = most_bytes - sum(weight.nbytes for weight in excluded)
+    towers = [filter(config.recipe.selects, tower_layers(source, tower)) for tower in range(len(source.towers) or 1)]
+    if not (total := sum(counts := [sum(weights[name].numel() for name in names) for names in towers])):
+        raise BlrinferError(NOTHING_LEFT)
+    return {tower: (values * (own / total), nbytes * (own / total)) for tower, own in enumerate(counts) if own}
+
+
+def _allocate(run: Conversion, tower: int, surveys: dict[int, BlockSurvey], limits: Limits) -> Budget:
+    """Return the budget for the surveyed layers, which get what the tower's layers that stay dense leave."""
+    config, layers = run.config, tower_layers(run.adapter.source, tower)
+    surveyed = {run.adapter.record_name(index, name) for index, own in surveys.items() for name in own.wiring.names}
+    others = [weight_of(layers[name]) for name in layers.keys() - surveyed if config.recipe.selects(name)]
+    units = {(index, name): unit for index, own in surveys.items() for name, unit in own.units.items()}
+    sizes = {(index, name): size for index, own in surveys.items() for name, size in own.sizes.items()}
+    limits = limits[0] - sum(map(torch.numel, others)), limits[1] - sum(weight.nbytes for weight in others)
     return Budget(units, limits, config.global_allocation, sizes, config.size_flag)
 
 
-def _compress_blocks(run: Conversion, surveys: list[BlockSurvey], budget: Budget, result: Result) -> None:
+def _compress_blocks(run: Conversion, surveys: dict[int, BlockSurvey], budget: Budget, result: Result) -> None:
     """Compress the blocks in turn. A run that resumes computes its streams again, from those that are finished."""
     adapter = run.adapter
     dense = hidden = adapter.embed()
     with adapter.without_embeddings():
-        for index, own in enumerate(run.track(surveys, "Fit")):
+        for index, own in run.track(list(surveys.items()), "Fit"):
             streams = Streams(dense, dense := adapter.run_all(index, adapter.block(index), dense), hidden)
             if not run.scratch.done(f"fit-{index}"):
                 compressor = BlockCompressor(run, budget, index, own, streams)
@@ -50,13 +65,13 @@ def _compress_blocks(run: Conversion, surveys: list[BlockSurvey], budget: Budget
             del streams
             run.scratch.drop_stream(f"gradient-{index}")
             budget.finish_block(index, result.load_block(index))
-            if index + 1 < len(adapter):  # the next block sees what the stored weights give, quantization included
+            if index + 1 in adapter.indices:  # the next block sees what the stored weights give, quantization included
                 hidden = adapter.run_all(index, adapter.block(index, result.model), hidden)
 
 
 def _convert(run: Run, task: Task, source: StreamedModel, plan: Plan) -> tuple[StreamedModel, BlrinferConfig]:
     config, result = task.config, Result(source, run.scratch)
-    most_bytes = bytes_for_layers(source.meta_model, task.preprocessor, config)
+    limits = _limits(source, config, bytes_for_layers(source.meta_model, plan.extra_bytes, config))
     if resumes := run.scratch.done("checked"):
         run.say(f"Going on from what is finished in {run.scratch.folder}")
     else:
@@ -76,11 +91,14 @@ def _convert(run: Run, task: Task, source: StreamedModel, plan: Plan) -> tuple[S
             if config.calibrates
             else (split.held_out if len(split.held_out) else split.calibration)[:1]
         )
-        conversion = Conversion(**vars(run), config=config, adapter=task.adapter(run, source, samples, plan))
-        surveys = survey(conversion, lambda outputs, number: task.loss_gradient(outputs, split.calibration, number))
-        _compress_blocks(conversion, surveys, _allocate(conversion, surveys, most_bytes), result)
-        del conversion
-        release_pinned_memory(run.device)
+        task.probe(run, source, samples)
+        for tower, own in limits.items():
+            conversion = Conversion(**vars(run), config=config, adapter=task.adapter(run, source, samples, plan, tower))
+            found = survey(conversion, lambda outputs, number: task.loss_gradient(outputs, split.calibration, number))
+            surveys = dict(zip(conversion.adapter.indices, found, strict=True))
+            _compress_blocks(conversion, surveys, _allocate(conversion, tower, surveys, own), result)
+            del conversion
+            release_pinned_memory(run.device)
     return result.model, result.records(config, task.figures(run, result.model, source, split))
 
 

@@ -1,10 +1,8 @@
 """What a conversion needs of memory and disk, and how it is arranged to fit. The meta model is enough for that."""
 
 import math
-import tempfile
 from fractions import Fraction
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -43,7 +41,7 @@ class Sampling(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """The fields after the first three are for a model that calibrates on text. Other models' memory is not planned."""
+    """The fields from `held_out` to `sampling_seconds` are for a language model. Others' memory is not planned."""
 
     samples: int  # windows or images to calibrate on
     output_bytes: int
@@ -54,19 +52,12 @@ class Plan(NamedTuple):
     home: torch.device = HOST  # of the streams
     sampling: Sampling = Sampling(0, 0, 0)
     sampling_seconds: float = 0.0
+    extra_bytes: int = 0  # of the files and tensors that are carried over, for any model
 
 
 def batch_tokens(device: torch.device, hidden_size: int) -> int:
     """Return the tokens in a batch. A GPU needs millions of values in an operation to outlast the next launch."""
     return 2048 if device.type == "cpu" else min(2**13, max(2**12, 2**23 // hidden_size))
-
-
-def preprocessor_bytes(preprocessor: Any) -> int:
-    if preprocessor is None:
-        return 0
-    with tempfile.TemporaryDirectory() as folder:
-        preprocessor.save_pretrained(folder)
-        return sum(file.stat().st_size for file in Path(folder).rglob("*"))
 
 
 def _bytes_at(bits: float, model: Any, recipe: Recipe) -> int:
@@ -79,7 +70,7 @@ def _bytes_at(bits: float, model: Any, recipe: Recipe) -> int:
     return math.floor(Fraction(str(bits)) * count / 8)
 
 
-def bytes_for_layers(model: Any, preprocessor: Any, config: Config) -> float:
+def bytes_for_layers(model: Any, extra_bytes: int, config: Config) -> float:
     """Return what `bits` allows, or `max_size` leaves, for the weights of the linear layers that keep counts."""
     if config.bits is not None:
         return _bytes_at(config.bits, model, config.recipe)
@@ -90,7 +81,7 @@ def bytes_for_layers(model: Any, preprocessor: Any, config: Config) -> float:
     other = tensor_bytes(model) - sum(weight.nbytes for weight in weights) - embedding_savings(model, config)
     a_tile = _BYTES_A_TILE * (3 * config.tensor_parallel if config.tensor_parallel > 1 else 1)  # shards of q, k, v
     other += _BYTES_A_CHECKPOINT + sum(_BYTES_A_LAYER + a_tile * len(t.heights) * len(t.widths) for t in tilings)
-    other += preprocessor_bytes(preprocessor)
+    other += extra_bytes
     if config.max_size <= other:
         raise BlrinferError(
             f"{option('max_size')} is {show_size(config.max_size)}, and what is not compressed takes "
@@ -149,9 +140,7 @@ def plan_conversion(model: Any, config: Config, memory: MemoryBudget, processes:
     _check_heads(model, config.tensor_parallel)
     (stored, linear), weights = linear_values(model, config), map(weight_of, target_layers(model).values())
     dense_bytes = sum(weight.nbytes for weight in weights)
-    fitted = min(
-        stored * config.codecs[0].bytes_per_value(dense_bytes // linear), bytes_for_layers(model, None, config)
-    )
+    fitted = min(stored * config.codecs[0].bytes_per_value(dense_bytes // linear), bytes_for_layers(model, 0, config))
     output = tensor_bytes(model) - embedding_savings(model, config) - int(dense_bytes - fitted)
     if not on_text:
         return Plan(config.samples or (32 if memory.device.type == "cpu" else 256), output, int(fitted))

@@ -12,10 +12,11 @@ from blrinfer.converters.resume import Scratch
 from blrinfer.data.text import source_name
 from blrinfer.formats.codecs import FLOAT
 from blrinfer.models.checkpoint.card import source_metadata
+from blrinfer.models.checkpoint.load import commit_of
 from blrinfer.models.checkpoint.schema import FORMAT_VERSION, BlrinferConfig, apply_records, layer_records
 from blrinfer.models.checkpoint.summary import summarize, uncompressed
 from blrinfer.models.experts import experts_in
-from blrinfer.models.layers import tensor_bytes
+from blrinfer.models.layers import target_towers, tensor_bytes
 from blrinfer.models.linear import CompressedLinear
 from blrinfer.models.streaming import StreamedModel
 
@@ -64,6 +65,7 @@ class Result:
         summary = summarize(model)
         report = {
             "source": getattr(source, "name_or_path", ""),
+            "revision": commit_of(getattr(source, "name_or_path", "")),
             "card": source_metadata(source),
             "keep": summary["keep"],
             "bits": summary["bits"],
@@ -82,7 +84,13 @@ class Result:
             **figures,
         }
         forms = {"embeddings": self.embeddings, "experts": "split" if experts_in(model) else "stacked"}
+        towers = list(target_towers(model)) if len(self._source.towers) > 1 else []
         layers = layer_records(model)
         return BlrinferConfig(
-            format_version=FORMAT_VERSION, layers=layers, reordered=self._reordered, report=report, **forms
+            format_version=FORMAT_VERSION,
+            layers=layers,
+            reordered=self._reordered,
+            report=report,
+            towers=towers,
+            **forms,
         )

@@ -6,19 +6,47 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from blrinfer.converters.recipe import Recipe
-from blrinfer.errors import BlrinferError
+from blrinfer.converters.config import Config
+from blrinfer.errors import BlrinferError, option
 from blrinfer.models.checkpoint.load import load_complete, load_config, load_meta_model
 from blrinfer.models.checkpoint.modules import module_config
 from blrinfer.models.checkpoint.schema import METHOD, quantization_method
 from blrinfer.models.checkpoint.sources import MERGE_ADAPTER
 from blrinfer.models.experts import split_experts
-from blrinfer.models.layers import compressed_layers, target_layers
+from blrinfer.models.layers import (
+    compressed_layers,
+    dense_layers,
+    find_blocks,
+    find_towers,
+    select_towers,
+    target_layers,
+)
 from blrinfer.models.streaming import StreamedModel
 
 
-def check_source(source: Any, recipe: Recipe) -> tuple[StreamedModel | None, Any]:
+def _towers(model: Any, config: Config) -> list[str]:
+    """Return the towers to compress, the main one first: both of an encoder-decoder, and others on request."""
+    if not isinstance(model, PreTrainedModel):
+        return []
+    main, towers = find_blocks(model)[0], find_towers(model)
+    if not (config.towers or model.config.is_encoder_decoder):
+        return [main]
+    # Images reach only their own tower. A list of small heads or projections is none.
+    within = set((model if config.images is None else model.get_encoder(modality="image")).modules())
+    others = [name for name, own in towers.items() if own in within and len(dense_layers(own)) >= 3 * len(own)]
+    if config.towers and not set(others) - {main}:
+        raise BlrinferError(f"the {type(model).__name__} has no tower beside {main}; drop {option('towers', True)}")
+    return list(dict.fromkeys([main, *others]))
+
+
+def prepared(source: StreamedModel, towers: list[str]) -> StreamedModel:
+    """Return a transformers model as the pipeline takes it: with these target towers, and with split experts."""
+    return (source.with_towers(towers) if len(towers) > 1 else source).with_split_experts()
+
+
+def check_source(source: Any, config: Config) -> tuple[StreamedModel | None, Any]:
     """Check a module, a folder or a hub id. Return it if it is in memory, and its meta model with split experts."""
     if not isinstance(source, nn.Module) and module_config(source) is not None:
         source = load_complete(source)  # only transformers' models can be read a block at a time
@@ -35,11 +63,13 @@ def check_source(source: Any, recipe: Recipe) -> tuple[StreamedModel | None, Any
         raise BlrinferError(f"{offloaded} is offloaded; load the model without a device_map, or pass its folder")
     if not target_layers(model := source if given else load_meta_model(source)):
         raise BlrinferError(f"the {type(model).__name__} has no linear layers inside it")
+    towers = _towers(model, config)
     if streamed := StreamedModel.of(model) if given else None:
-        model = (streamed := streamed.with_split_experts() if streamed.config else streamed).meta_model
+        model = (streamed := prepared(streamed, towers) if streamed.config else streamed).meta_model
     else:
+        select_towers(model, towers)
         split_experts(model)
-    recipe.check(target_layers(model))
+    config.recipe.check(target_layers(model))
     return streamed, model
 
 

@@ -20,7 +20,7 @@ def list_images(folder: str, flag: str) -> list[Path]:
     return found
 
 
-def _read_image(path: Path) -> Any:
+def read_image(path: Path) -> Any:
     from PIL import Image, ImageOps
 
     try:
@@ -43,4 +43,4 @@ class ImageBatches(Sequence[Example]):
         return len(self._batches)
 
     def __getitem__(self, index: Any) -> Any:
-        return dict(self._processor([_read_image(path) for path in self._batches[index]], return_tensors="pt"))
+        return dict(self._processor([read_image(path) for path in self._batches[index]], return_tensors="pt"))

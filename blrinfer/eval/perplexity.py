@@ -14,7 +14,7 @@ from blrinfer.distributed import SINGLE_PROCESS, ProcessGroup, process_group
 from blrinfer.errors import BlrinferError, option
 from blrinfer.eval.scores import ROWS_AT_ONCE, Scores, evaluate, windows_at_once
 from blrinfer.integrations.peft.adapters import open_adapted, with_adapter
-from blrinfer.models.adapter import ModelAdapter, require_blockwise
+from blrinfer.models.adapter import require_blockwise
 from blrinfer.models.checkpoint.load import load_config, load_to_run, load_tokenizer
 from blrinfer.models.checkpoint.schema import METHOD, quantization_method
 from blrinfer.models.devices import pick_device
@@ -63,11 +63,12 @@ def evaluate_within(
     for model in models:
         check_tokens(model.meta_model, windows)
     # A baseline answers for a model of its own architecture, whose kernels then need not compile for the probe.
-    for model in {(type(model.meta_model), len(model.blocks)): model for model in models}.values():
-        require_blockwise(model, device)
+    keys = [(type(model.meta_model), len(model.blocks)) for model in models]
+    kinds = {key: require_blockwise(model, device) for key, model in dict(zip(keys, models, strict=True)).items()}
     a_window = length * max(size.hidden * size.itemsize for size in sizes)
     together = 1 + int(min(_MOST_STREAM_BYTES, (memory.bytes - needed) / 6) // a_window)
-    adapters = [ModelAdapter(model, device, windows, max(1, _BATCH_TOKENS // length)) for model in models]
+    batch_size = max(1, _BATCH_TOKENS // length)
+    adapters = [kinds[key](model, device, windows, batch_size) for key, model in zip(keys, models, strict=True)]
     scores = Scores()
     for tokens in track(list(filter(len, processes.shard(windows).split(together))), "Evaluating", progress):
         streams = [(adapter, adapter.through_blocks(tokens)) for adapter in adapters]

@@ -1,6 +1,7 @@
 """Calling any module on an example input, whatever the form of its arguments and outputs."""
 
-from collections.abc import Callable, Mapping
+import copy
+from collections.abc import Callable, Mapping, MutableMapping
 from dataclasses import is_dataclass
 from typing import Any
 
@@ -17,6 +18,16 @@ def _moved(value: Any, device: torch.device, dtype: torch.dtype) -> Any:
     if isinstance(value, Mapping):
         return {key: _moved(part, device, dtype) for key, part in value.items()}
     return type(value)(_moved(part, device, dtype) for part in value) if type(value) in (list, tuple) else value
+
+
+def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """Return nested arguments with each tensor changed, in new containers of the same types."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, MutableMapping):
+        (new := copy.copy(value)).update({key: map_tensors(part, change) for key, part in value.items()})
+        return new
+    return type(value)(map_tensors(part, change) for part in value) if type(value) in (list, tuple) else value
 
 
 def call(model: Callable[..., Any], example: Example, device: torch.device, dtype: torch.dtype) -> Any:

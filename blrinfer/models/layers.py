@@ -3,7 +3,8 @@
 import copy
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -14,6 +15,7 @@ from blrinfer.errors import BlrinferError
 from blrinfer.models.linear import CompressedLinear
 
 NEURON_ORDER = "neuron_order"  # the buffer, on an MLP's last layer, that holds each neuron's original index
+_TOWERS = "blrinfer_towers"  # the attribute of a model that names its target towers
 
 
 def is_dense(module: nn.Module) -> bool:
@@ -142,21 +144,44 @@ def _dense_size(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters(recurse=False))
 
 
+def _text_towers(model: Any, towers: dict[str, nn.ModuleList]) -> dict[str, nn.ModuleList]:
+    """Return the towers that lie nearest to a decoder's token embeddings, or all for any other model."""
+    if len(towers) > 1 and getattr(model, "main_input_name", "") == "input_ids" and not model.config.is_encoder_decoder:
+        with suppress(NotImplementedError, AttributeError):  # as from a model with no one table of embeddings
+            embeddings = model.get_input_embeddings()
+            path = next((name for name, module in base_of(model).named_modules() if module is embeddings), "")
+            while path := path.rpartition(".")[0]:
+                if near := {name: tower for name, tower in towers.items() if name.startswith(f"{path}.")}:
+                    return near
+    return towers
+
+
 def find_blocks(model: nn.Module) -> tuple[str, nn.ModuleList]:
-    """Return the name and the blocks of the largest tower, which is the one that is compressed."""
+    """Return the name and the blocks of the main tower: the language model if there is one, or else the largest."""
     if not (towers := find_towers(model)):
         raise BlrinferError(f"{type(model).__name__} has no list of blocks with linear layers in them")
-    return max(towers.items(), key=lambda pair: sum(map(_dense_size, pair[1].modules())))
+    return max(_text_towers(model, towers).items(), key=lambda pair: sum(map(_dense_size, pair[1].modules())))
+
+
+def select_towers(model: nn.Module, names: Sequence[str]) -> None:
+    """Choose the towers that are compressed, in place of the main one. Copies of the model keep the choice."""
+    setattr(model, _TOWERS, tuple(names))
+
+
+def target_towers(model: nn.Module) -> dict[str, nn.Module]:
+    """Return the towers that are compressed, by their names in the base model."""
+    names = getattr(model, _TOWERS, None)
+    return {name: base_of(model).get_submodule(name) for name in names} if names else dict([find_blocks(model)])
 
 
 def target_layers(model: nn.Module) -> dict[str, nn.Module]:
     """Return the linear layers that keep is a share of, by their names in the base model.
 
-    In a model of transformers or diffusers they are those inside its blocks. In any other module they are all.
+    In a model of transformers or diffusers they are those inside its target towers. In any other module they are all.
     """
     from_library = any(kind.__name__ in ("PreTrainedModel", "ModelMixin") for kind in type(model).__mro__)
-    prefix, root = find_blocks(model) if from_library else ("", model)
-    modules = root.named_modules(prefix=prefix)
+    roots = target_towers(model) if from_library else {"": model}
+    modules = (pair for prefix, root in roots.items() for pair in root.named_modules(prefix=prefix))
     return {name: layer for name, layer in modules if name and (is_dense(layer) or isinstance(layer, CompressedLinear))}
 
 

@@ -1,6 +1,6 @@
 """A model whose blocks are read when they are needed, so that it never has to be whole in any memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,13 +11,13 @@ from transformers import PreTrainedModel
 from blrinfer.compat import disable_fused_encoder
 from blrinfer.models.devices import running_dtype
 from blrinfer.models.experts import experts_in, split_experts
-from blrinfer.models.layers import copy_module, find_blocks, find_towers, named_tensors
+from blrinfer.models.layers import copy_module, find_towers, named_tensors, select_towers, target_towers
 
 
-def blocks_path(model: nn.Module) -> str:
-    """Return the full name of the list of blocks, or an empty one if the model has none."""
-    blocks = find_blocks(model)[1] if find_towers(model) else model
-    return next(name for name, module in model.named_modules() if module is blocks)
+def tower_paths(model: nn.Module) -> list[str]:
+    """Return the full names of the target towers. A plain module may have none."""
+    names = {id(module): name for name, module in model.named_modules()}
+    return [names[id(tower)] for tower in target_towers(model).values()] if find_towers(model) else []
 
 
 class StreamedModel:
@@ -27,15 +27,22 @@ class StreamedModel:
     """
 
     def __init__(self, meta_model: Any, read: Callable[[str], Tensor]) -> None:
-        self.meta_model, self.read, self.path = meta_model, read, blocks_path(meta_model)
-        self.blocks = meta_model.get_submodule(self.path) if self.path else nn.ModuleList()
+        self.meta_model, self.read = meta_model, read
+        self.paths: list[str] = []  # the full name of each block, through all the target towers
+        self.towers: list[range] = []  # each tower's indices among those
+        for tower in tower_paths(meta_model):
+            start = len(self.paths)
+            self.paths += [f"{tower}.{number}" for number in range(len(meta_model.get_submodule(tower)))]
+            self.towers.append(range(start, len(self.paths)))
+        self.blocks = nn.ModuleList(map(meta_model.get_submodule, self.paths))
         self.config: Any = meta_model.config if isinstance(meta_model, PreTrainedModel) else None
         self.dtype = next(parameter.dtype for parameter in meta_model.parameters() if parameter.is_floating_point())
 
     @classmethod
     def of(cls, model: Any) -> "StreamedModel":
         """Wrap a model that is in memory, and leave it as it is."""
-        lazy = set(map(id, (find_blocks(model)[1] if isinstance(model, PreTrainedModel) else model).parameters()))
+        owners = target_towers(model).values() if isinstance(model, PreTrainedModel) else [model]
+        lazy = {id(parameter) for owner in owners for parameter in owner.parameters()}
 
         def value(_: str, tensor: Tensor) -> Tensor:
             if not isinstance(tensor, nn.Parameter):
@@ -49,6 +56,16 @@ class StreamedModel:
         """Return one with a meta model and a config of its own, which the caller may change."""
         return StreamedModel(copy_module(self.meta_model), read)
 
+    def with_towers(self, names: Sequence[str]) -> "StreamedModel":
+        """Return the same model with these towers as its targets."""
+        select_towers(chosen := copy_module(self.meta_model), names)
+        lazy = {id(parameter) for tower in target_towers(chosen).values() for parameter in tower.parameters()}
+        tensors, meta_model = (
+            named_tensors(chosen),
+            copy_module(chosen, lambda _, t: t.to("meta") if id(t) in lazy else t),
+        )
+        return StreamedModel(meta_model, lambda name: self.value(name, tensors[name], None))
+
     def with_split_experts(self) -> "StreamedModel":
         """Return the same model with every expert's matrices as linear layers."""
 
@@ -60,6 +77,10 @@ class StreamedModel:
         split_experts((split := self.variant(read)).meta_model)
         experts = experts_in(split.meta_model)
         return split
+
+    def index_of(self, name: str) -> int | None:
+        """Return the index of the block that holds the tensor of that full name, if one does."""
+        return next((index for index, path in enumerate(self.paths) if name.startswith(f"{path}.")), None)
 
     def value(self, name: str, tensor: Tensor, device: torch.device | None, dtype: torch.dtype | None = None) -> Tensor:
         """Return what a tensor of the meta model stands for. Only floating-point parameters take `dtype`."""
@@ -73,7 +94,7 @@ class StreamedModel:
     def block(self, index: int, device: torch.device, dtype: torch.dtype | None = None) -> nn.Module:
         """Read one block: by default in the type that the model runs in on that device."""
         values = self._values_on(device, dtype)
-        return copy_module(self.blocks[index], values, f"{self.path}.{index}", self.config).to(device)
+        return copy_module(self.blocks[index], values, self.paths[index], self.config).to(device)
 
     def whole(self, device: torch.device) -> Any:
         """Return an ordinary model, which shares no memory."""
@@ -83,16 +104,16 @@ class StreamedModel:
         """Return a model to call. The blocks after the first `resident` are read at each call, and then let go."""
 
         def outside(name: str, tensor: Tensor) -> Tensor:
-            return tensor if name.startswith(f"{self.path}.") else self._values_on(device, dtype)(name, tensor)
+            return tensor if name.startswith(inside) else self._values_on(device, dtype)(name, tensor)
 
         def reading(index: int) -> Callable[..., Any]:
             return lambda *args, **kwargs: self.block(index, device, dtype)(*args, **kwargs)
 
+        inside = tuple(f"{path}." for path in self.paths)
         model = copy_module(self.meta_model, outside, shared=self.config).requires_grad_(False)
-        blocks = model.get_submodule(self.path)
-        for index in range(len(self.blocks)):
+        for index, path in enumerate(self.paths):
             if index < resident:
-                blocks[index] = self.block(index, device, dtype)
+                model.set_submodule(path, self.block(index, device, dtype))
             else:
-                blocks[index].forward = reading(index)
+                model.get_submodule(path).forward = reading(index)
         return model

@@ -7,7 +7,7 @@ import torch
 import blrinfer
 from blrinfer.converters.config import Config, Method
 from blrinfer.converters.job import Job
-from blrinfer.models import adapter
+from blrinfer.models.adapter import blockwise
 from blrinfer.models.checkpoint.summary import summarize
 from blrinfer.models.layers import compressed_layers, dense_layers, find_blocks, weight_of
 from blrinfer.models.memory import HOST, memory_budget
@@ -150,7 +150,7 @@ def test_without_a_global_allocation_every_layer_keeps_the_same_share():
 
 def test_mixed_precision_is_nearly_as_good_as_float32(monkeypatch):
     exact = divergence(converted())
-    monkeypatch.setattr(adapter, "bfloat16_pays", lambda *_: True)
+    monkeypatch.setattr(blockwise, "bfloat16_pays", lambda *_: True)
     assert exact != divergence(converted()) < 1.2 * exact
 
 

@@ -87,19 +87,13 @@ def test_a_model_without_a_cache_needs_a_text(run, tmp_path):
 
 
 @pytest.mark.parametrize("case", ENTANGLED)
-def test_blocks_that_need_more_than_the_hidden_state_are_refused_with_advice_that_works(case, run, tmp_path):
-    dense = stored(tmp_path, "gemma4_text", GEMMA | ENTANGLED[case])
-    text = ("--text", tmp_path / "text.txt", "--seq-len", 32, "--json")
-    for command in (
-        ("compress", tmp_path / "dense", "-o", tmp_path / "small", *FLAGS),
-        ("eval", tmp_path / "dense", "--baseline", tmp_path / "dense", *text),
-    ):
-        code, _, err = run(*command)
-        assert code == 1 and "cannot run a block at a time" in err
-    inputs = list(torch.randint(96, (4, 4, 32)))
-    blrinfer.compress(dense, example_inputs=inputs, tokenizer=tiny.tokenizer()).save_pretrained(tmp_path / "small")
-    small, whole = (json.loads(run("eval", tmp_path / name, *text)[1])["perplexity"] for name in ("small", "dense"))
-    assert small != whole and small == pytest.approx(whole, rel=0.1)
+def test_blocks_that_need_more_than_the_hidden_state_run_one_at_a_time_as_they_do_whole(case, run, tmp_path):
+    stored(tmp_path, "gemma4_text", GEMMA | ENTANGLED[case])
+    assert run("compress", tmp_path / "dense", "-o", tmp_path / "small", *FLAGS)[0] == 0
+    command = ("eval", tmp_path / "small", "--text", tmp_path / "text.txt", "--seq-len", 32, "--json")
+    whole, apart = (json.loads(run(*command, *more)[1]) for more in ((), ("--baseline", tmp_path / "dense")))
+    assert apart["perplexity"] == pytest.approx(whole["perplexity"], rel=1e-4)
+    assert apart["ratio"] != 1 and apart["ratio"] == pytest.approx(1, abs=0.1)
 
 
 def test_a_model_that_rebuilds_its_blocks_as_it_runs_is_refused_with_the_cause(run, tmp_path):

@@ -30,7 +30,7 @@ class Split(NamedTuple):
     held_out: Any
 
 
-def _shuffled(count: int, seed: int) -> Tensor:
+def shuffled(count: int, seed: int) -> Tensor:
     return torch.randperm(count, generator=torch.Generator().manual_seed(seed))
 
 
@@ -39,7 +39,7 @@ def _text_windows(source: str, tokenizer: Any, enough: int, length: int, seed: i
     if tokenizer is None:
         raise BlrinferError("reading text needs the model's tokenizer; pass it as tokenizer=")
     windows = read_windows(source, "train", option(keyword), tokenizer, length, enough).windows
-    return windows[_shuffled(len(windows), seed)]
+    return windows[shuffled(len(windows), seed)]
 
 
 def split_text(config: Config, tokenizer: Any, count: int, held_out: int, length: int) -> Split:
@@ -58,7 +58,7 @@ def split_images(config: Config, processor: Any, count: int) -> Split:
     if len(paths) < (needed := (config.samples or 1) + 1):
         raise BlrinferError(f"{config.calibration} has {len(paths)} images, and {needed} are needed, one to hold out")
     paths, count = (
-        [paths[n] for n in _shuffled(len(paths), config.seed)],
+        [paths[n] for n in shuffled(len(paths), config.seed)],
         config.samples or min(count, len(paths) * 7 // 8),
     )
     return Split(*(list(ImageBatches(part, processor)) for part in (paths[:count], paths[count:][:64])))

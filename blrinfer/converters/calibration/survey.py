@@ -51,7 +51,7 @@ class _Surveyor:
                     f"the dense model's gradients overflow at {run.adapter.record_name(index, name)}, as they do if a "
                     f"window starts with a token whose embedding is zero; try another {option('seed')}"
                 )
-        if index:
+        if index - 1 in run.adapter.indices:
             run.scratch.save_stream(f"gradient-{index - 1}", gradient)
         return statistics
 
@@ -139,7 +139,7 @@ class _Surveyor:
 def _forward(run: Conversion, loss_gradient: LossGradient) -> None:
     """Save the stream at each block's input, and the loss's gradient at the last one's output."""
     adapter, hidden = run.adapter, run.adapter.embed()
-    for index in run.track(range(len(adapter)), "Survey, forward"):
+    for index in run.track(adapter.indices, "Survey, forward"):
         run.scratch.save_stream(
             f"input-{index}", adapter.stream(x.to(run.compute_dtype) for _, x in adapter.batches(hidden))
         )
@@ -155,15 +155,15 @@ def _forward(run: Conversion, loss_gradient: LossGradient) -> None:
         return torch.autograd.grad(outputs[: len(gradients)], last, gradients)[0].to(run.compute_dtype)
 
     gradient = adapter.stream(map(backward, range(len(hidden) * run.config.calibrates)))
-    run.scratch.save_stream(f"gradient-{len(adapter) - 1}", gradient)
-    run.scratch.save("forward")
+    run.scratch.save_stream(f"gradient-{adapter.indices[-1]}", gradient)
 
 
 def survey(run: Conversion, loss_gradient: LossGradient) -> list[BlockSurvey]:
     """Survey every block. The gradient at each one's output stays on disk, for the fit's Fisher matrices."""
-    if not run.scratch.done("forward"):
+    indices = run.adapter.indices
+    if not run.scratch.done(step := f"forward-{indices[0]}" if indices[0] else "forward"):
         _forward(run, loss_gradient)
-    indices = range(len(run.adapter))
+        run.scratch.save(step)
     with run.adapter.without_embeddings():
         for index in run.track(
             [n for n in reversed(indices) if not run.scratch.done(f"survey-{n}")], "Survey, backward"

@@ -14,12 +14,14 @@ from torch import Tensor, nn
 from blrinfer.converters.config import Config
 from blrinfer.converters.methods.whitening import cholesky
 from blrinfer.formats.codecs import FLOAT
-from blrinfer.models.adapter import ModelAdapter, Stop, family_of
+from blrinfer.models.adapter import require_blockwise
 from blrinfer.models.embeddings import QuantizedRows, pack, quantized_ends, row_chunks, swap_embeddings
 from blrinfer.models.examples import outputs_of
+from blrinfer.models.families import family_of
 from blrinfer.models.layers import target_layers, tensor_bytes, weight_of
 from blrinfer.models.memory import HOST
 from blrinfer.models.streaming import StreamedModel
+from blrinfer.models.tracing import Stop
 
 # The KL divergence that each type adds to SmolLM2-135M. Its blocks add 0.017 at 4 bits, times 3.9 for each bit less.
 _DIVERGENCE = {"int8": 0.001, "int6": 0.0024, "int5": 0.0088, "int4": 0.032}
@@ -74,10 +76,13 @@ def head_hessian(source: StreamedModel, samples: Any, device: torch.device) -> T
 
     if isinstance(samples, Tensor):
         windows = samples[: math.ceil(_TOKENS_A_CHANNEL * width / samples.shape[1])]
-        adapter = ModelAdapter(source, device, windows, max(1, _BATCH_TOKENS // samples.shape[1]), HOST)
+        kind = require_blockwise(source, device)
+        adapter = kind(source, device, windows, max(1, _BATCH_TOKENS // samples.shape[1]), HOST)
+        stream = adapter.through_blocks(windows)
         adapter.model.get_output_embeddings().register_forward_pre_hook(collect)
-        for batch in adapter.batches(adapter.through_blocks(windows)):
-            adapter.outputs(*batch)
+        for batch in adapter.batches(stream):
+            with suppress(Stop):
+                adapter.outputs(*batch)
     else:
         (model := source.on(device, len(source.blocks))).get_output_embeddings().register_forward_pre_hook(collect)
         for example in samples:

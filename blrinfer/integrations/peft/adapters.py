@@ -76,7 +76,8 @@ def _untie(model: Any) -> None:
 
 def merged(dense: StreamedModel, folder: Folder) -> StreamedModel:
     """Return the dense model with the adapter merged in. The blocks' matrices are still read one at a time."""
-    unread = {name for name, own in named_tensors(dense.blocks, dense.path).items() if own.dim() > 1 and own.is_meta}
+    inside = (pair for own in zip(dense.blocks, dense.paths, strict=True) for pair in named_tensors(*own).items())
+    unread = {name for name, own in inside if own.dim() > 1 and own.is_meta}
 
     def value(name: str, tensor: Tensor) -> Tensor:
         # Memory that is never written takes no pages.

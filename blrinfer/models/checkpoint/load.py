@@ -14,29 +14,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from accelerate.hooks import remove_hook_from_module
 from torch import nn
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForImageClassification,
-    AutoTokenizer,
-    PreTrainedConfig,
-    PreTrainedModel,
-)
+from transformers import AutoConfig, AutoFeatureExtractor, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from transformers.utils import cached_file
 
 from blrinfer.compat import offloaded_weights
-from blrinfer.errors import BlrinferError, CheckpointError, explained
-from blrinfer.models.adapter import Family
+from blrinfer.errors import BlrinferError, CheckpointError, explained, option
+from blrinfer.models.checkpoint.classes import model_class, stored_family, stored_modality
+from blrinfer.models.checkpoint.extras import Extras, folder_of
 from blrinfer.models.checkpoint.modules import load_module, module_config
-from blrinfer.models.checkpoint.schema import METHOD, quantization_method
 from blrinfer.models.checkpoint.sources import Source, opening
 from blrinfer.models.checkpoint.verify import check_shapes
 from blrinfer.models.devices import running_dtype
-from blrinfer.models.streaming import StreamedModel, blocks_path
+from blrinfer.models.families import Family
+from blrinfer.models.streaming import StreamedModel, tower_paths
 
 NAMES = {"language": "a causal language model", "image": "an image classifier"}
 # The keywords of `from_pretrained` that also apply to reading the config.
@@ -44,23 +36,8 @@ _LOCATION_OPTIONS = ("revision", "subfolder", "gguf_file", "cache_dir")
 _ACCESS_OPTIONS = ("token", "proxies", "force_download", "local_files_only", "trust_remote_code")
 _PREPROCESSOR_FILES = ("token", "vocab", "processor")  # parts of their names
 
-
-def stored_family(config: Any) -> Family:
-    """Return whether a transformers config describes an image classifier or a language model."""
-    image = type(config) in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
-    return "image" if image else "language"
-
-
-def model_class(config: Any) -> Any:
-    """Return the class to load with: the saved one if the model is compressed, or else its family's auto class."""
-    compressed = quantization_method(config) == METHOD and not getattr(config, "auto_map", None)
-    saved = getattr(transformers, (config.architectures or [""])[0], None) if compressed else None
-    if isinstance(saved, type) and issubclass(saved, PreTrainedModel):
-        return saved
-    return AutoModelForImageClassification if stored_family(config) == "image" else AutoModelForCausalLM
-
-
 _trusted = ContextVar("trust_remote_code", default=False)
+_commits: ContextVar[dict[str, str]] = ContextVar("commits")
 
 
 @contextmanager
@@ -73,9 +50,36 @@ def trusting(allowed: bool) -> Iterator[None]:
         _trusted.reset(earlier)
 
 
+@contextmanager
+def pinned(source: Any, revision: str | None) -> Iterator[None]:
+    """Read all of a hub model from one commit within the context: the revision's, or else the newest."""
+    commits = _commits.get({})
+    if not isinstance(source, nn.Module) and not Path(source).exists():
+        with opening(source, "config"):
+            file = cached_file(source, "config.json", revision=revision)
+        commits = commits | {str(source): Path(file).parent.name}
+    elif revision is not None:
+        raise BlrinferError(f"{option('revision')} is for a model on the hub, and this one is local")
+    earlier = _commits.set(commits)
+    try:
+        yield
+    finally:
+        _commits.reset(earlier)
+
+
+def commit_of(source: Any) -> str | None:
+    """Return the commit that a hub model is pinned to."""
+    return _commits.get({}).get(str(source))
+
+
+def _reading(source: Source) -> dict[str, Any]:
+    """Return the keywords with which every part of a source is read."""
+    return {"trust_remote_code": _trusted.get()} | ({"revision": commit} if (commit := commit_of(source)) else {})
+
+
 def load_config(source: Source) -> Any:
     with opening(source, "config"):
-        return AutoConfig.from_pretrained(source, trust_remote_code=_trusted.get())
+        return AutoConfig.from_pretrained(source, **_reading(source))
 
 
 def build_meta_model(config: Any) -> Any:
@@ -83,7 +87,7 @@ def build_meta_model(config: Any) -> Any:
     kind = model_class(config)
     with torch.device("meta"):
         if issubclass(kind, PreTrainedModel):
-            model = kind(config)
+            model = kind(config).to(config.dtype)
         else:
             model = kind.from_config(config, trust_remote_code=_trusted.get())
     return model.to("meta")  # some of torch's constructors ignore the default device
@@ -96,7 +100,7 @@ def load_meta_model(source: Source) -> Any:
 
 
 def load(model: Source, *, like: nn.Module | None = None, **kwargs: Any) -> Any:
-    """Open a language model, an image classifier or a DiT, compressed or dense, from a folder or the hub.
+    """Open a transformers model as the class that it was saved as, or a DiT, compressed or dense.
 
     Keywords go to transformers' `from_pretrained`: `device_map`, `dtype` and so on. For any other module, `like` is a
     dense one of its architecture, which is left as it is. That and a DiT take a folder, a `dtype` and one device.
@@ -106,7 +110,7 @@ def load(model: Source, *, like: nn.Module | None = None, **kwargs: Any) -> Any:
             raise BlrinferError(f"{min(unknown)} is for transformers models, and {model} holds another module")
         return load_module(Path(model), config, like, **kwargs)
     # By default, transformers 5.27 would fetch kernels from the hub for a GPU, and run them.
-    options = {"trust_remote_code": _trusted.get(), "use_kernels": "kernel_config" in kwargs, **kwargs}
+    options = {**_reading(model), "use_kernels": "kernel_config" in kwargs, **kwargs}
     folder = Path(model, kwargs["subfolder"]) if kwargs.get("subfolder") and Path(model).is_dir() else model
     if "generation_config" not in kwargs and (file := Path(folder, "generation_config.json")).is_file():
         with explained(f"{file} is not JSON"):  # transformers would go on without it, and lose the tokens that stop it
@@ -138,7 +142,7 @@ def load_complete(source: Source, **kwargs: Any) -> Any:
     if unused := info["unexpected_keys"]:
         warnings.warn(
             f"{source} opens as a {type(model).__name__}, which leaves out {len(unused)} of its tensors, "
-            f"such as {min(unused)}",
+            f"such as {min(unused)}; compress and export copy those as they are",
             stacklevel=2,
         )
     return model
@@ -163,38 +167,61 @@ def load_image_processor(source: Source) -> Any:
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
     with opening(source, "image processor"):
-        return AutoImageProcessor.from_pretrained(source, trust_remote_code=_trusted.get())
+        return AutoImageProcessor.from_pretrained(source, **_reading(source))
 
 
 def load_tokenizer(source: Source) -> Any:
     require(source, "language")
+    return _any_tokenizer(source)
+
+
+def _any_tokenizer(source: Source) -> Any:
     with opening(source, "tokenizer"):
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=_trusted.get())
+        tokenizer = AutoTokenizer.from_pretrained(source, **_reading(source))
     # Given a folder without tokenizer files, transformers makes up one that has no words.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise BlrinferError(f"{source} has no tokenizer; save one there with tokenizer.save_pretrained")
     return tokenizer
 
 
+def load_processor(source: Source) -> Any:
+    """Return the processor of a vision-language model, whose chat template takes images beside the text."""
+    if find_spec("PIL") is None:
+        raise BlrinferError("images need Pillow: pip install 'blrinfer[vision]'")
+    from transformers import AutoProcessor
+
+    with opening(source, "processor"):
+        processor = AutoProcessor.from_pretrained(source, **_reading(source))
+    if not hasattr(processor, "image_processor") or not hasattr(processor, "tokenizer"):
+        raise BlrinferError(f"{source} has no processor for images and text, so it takes no images")
+    return processor
+
+
 def load_preprocessor(source: Source) -> Any:
-    return load_image_processor(source) if stored_family(load_config(source)) == "image" else load_tokenizer(source)
+    """Return what makes the model's first input: its tokenizer, image processor or feature extractor."""
+    if (modality := stored_modality(load_config(source))) == "audio":
+        with opening(source, "feature extractor"):
+            return AutoFeatureExtractor.from_pretrained(source, **_reading(source))
+    return load_image_processor(source) if modality == "image" else _any_tokenizer(source)
 
 
-def preprocessor_to_save(source: Source) -> Any:
-    """Return the source's tokenizer or image processor, or None. A failure only warns, so the weights are saved."""
-    folder = Path(source)
-    if (folder / "config.json").exists() and not any(any(folder.glob(f"*{part}*")) for part in _PREPROCESSOR_FILES):
-        return None
+def preprocessor_to_save(source: Source) -> Extras | None:
+    """Return what a new save carries over from a model's folder. A failure only warns, so the weights are saved."""
+    extras = None
     try:
-        return load_preprocessor(source)
+        config, folder = load_config(source), folder_of(source, commit_of(source))
+        carried = dict(getattr(config, "quantization_config", None) or {}).get("carried", ())
+        extras = Extras.of(folder).with_named_tensors(folder, carried)
+        if any(part in name for name in extras.files for part in _PREPROCESSOR_FILES):
+            load_preprocessor(source)
     except BlrinferError as error:
-        warnings.warn(f"the model is saved without a tokenizer or image processor, because {error}", stacklevel=2)
-        return None
+        warnings.warn(f"the model is saved without a tokenizer or processor that loads, because {error}", stacklevel=2)
+    return extras
 
 
 def _blocks_on_disk(model: nn.Module) -> dict[str, str]:
     """Return a device map that leaves the blocks in their files, and puts all else on the host."""
-    device_map, parents = {(path := blocks_path(model)): "disk"}, path.split(".")
+    device_map, parents = {(path := tower_paths(model)[0]): "disk"}, path.split(".")
     for depth, step in enumerate(parents):
         parent = model.get_submodule(".".join(parents[:depth]))
         members = chain(

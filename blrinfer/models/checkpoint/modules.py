@@ -13,12 +13,12 @@ from torch import Tensor, nn
 
 from blrinfer.compat import disable_fused_encoder
 from blrinfer.errors import BlrinferError, CheckpointError
-from blrinfer.models.adapter import DIT, is_dit
 from blrinfer.models.checkpoint.card import card_text, write_card
 from blrinfer.models.checkpoint.folder import save_into
 from blrinfer.models.checkpoint.schema import BlrinferConfig, apply_records
 from blrinfer.models.checkpoint.verify import check_shapes, header_for, sort_headers, stored_shapes
 from blrinfer.models.devices import pick_device
+from blrinfer.models.families import DIT, is_dit
 from blrinfer.models.layers import copy_module, source_shape_of, target_layers
 
 _WEIGHTS = "model.safetensors"

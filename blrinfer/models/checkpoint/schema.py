@@ -17,9 +17,11 @@ from blrinfer.models.layers import (
     base_of,
     bias_of,
     compressed_layers,
+    find_towers,
     is_dense,
     replace_layer,
     resize,
+    select_towers,
     shape_of,
     weight_of,
 )
@@ -124,9 +126,25 @@ class BlrinferConfig(QuantizationConfigMixin):
         self.experts: str = fields.get("experts", "stacked")
         check_known("the experts are", self.experts, ("stacked", "split"))
         self.report: dict[str, Any] = fields["report"]
+        for name in ("towers", "carried"):  # which most checkpoints leave out
+            if not isinstance(names := fields.get(name, []), list) or not all(isinstance(own, str) for own in names):
+                raise CheckpointError(f"the checkpoint's quantization_config has no list of names {name!r}")
+            if names:
+                setattr(self, name, names)
+
+    def carry(self, names: list[str], nbytes: int) -> None:
+        """Record the tensors that are stored only as they were in the source, and count the bytes that they add."""
+        if names:
+            self.carried = names
+        for total in ("dense_bytes", "bytes"):
+            self.report[total] += nbytes
 
     def apply_to(self, model: Any) -> None:
         """Give a model on the meta device the structure that these records describe."""
+        if towers := getattr(self, "towers", None):
+            if unknown := set(towers) - find_towers(model).keys():
+                raise CheckpointError(f"the checkpoint names the tower {min(unknown)}, which the model does not have")
+            select_towers(model, towers)
         if self.experts == "split":
             split_experts(model)
         apply_records(model, self.layers, self.reordered)

@@ -1,56 +1,52 @@
-"""The model adapter, which presents any model as a chain of blocks that can run one at a time.
+"""The adapter for a tower whose blocks take only the hidden state from one another."""
 
-A *sample* is a window of tokens, or one example input of any other model. A *stream* is a list of the hidden states
-at one place in the chain, one for each sample. Samples are named by their indices, or *ids*.
-"""
-
+import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
-from blrinfer.errors import BlrinferError, is_out_of_memory
+from blrinfer.errors import BlrinferError
 from blrinfer.models.devices import bfloat16_pays
 from blrinfer.models.examples import Example, call, float_outputs
 from blrinfer.models.layers import (
     base_of,
-    context_length,
     copy_module,
     dense_layers,
     free_parameter,
     shape_of,
     target_layers,
+    target_towers,
     weight_of,
 )
 from blrinfer.models.memory import empty_on
 from blrinfer.models.streaming import StreamedModel
 from blrinfer.models.tracing import Stop, Wiring, trace
 
-Family = Literal["language", "image", "diffusion", "module"]
 Samples = Tensor | list[Example]  # the tensor is windows of tokens, [windows, length]
 Stream = list[Tensor]
 Ids = Sequence[int]
 
-DIT = "DiTTransformer2DModel"
-_PROBE_TOKENS = 8
+NOT_CHAINED = "it does not run its blocks one straight after another"
 
 
-def is_dit(model: nn.Module) -> bool:
-    return type(model).__name__ == DIT and type(model).__module__.startswith("diffusers.")
+def tower_layers(source: StreamedModel, tower: int) -> dict[str, nn.Module]:
+    """Return the target layers of one tower. A model with no more than one gives all of them."""
+    layers = target_layers(source.meta_model)
+    start = f"{list(target_towers(source.meta_model))[tower]}." if len(source.towers) > 1 else ""
+    return {name: layer for name, layer in layers.items() if name.startswith(start)}
 
 
-def family_of(model: nn.Module) -> Family:
-    if not isinstance(model, PreTrainedModel):
-        return "diffusion" if is_dit(model) else "module"
-    if type(model).__name__.endswith("ForImageClassification"):
-        return "image"
-    causal = model.get_output_embeddings() is not None and not model.config.is_encoder_decoder and model.can_generate()
-    return "language" if causal else "module"
+def split_call(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor, tuple[Any, ...], dict[str, Any]]:
+    """Return the hidden state among a block's arguments, and the others."""
+    if args:
+        return args[0], args[1:], kwargs
+    name = "hidden_states" if "hidden_states" in kwargs else next(iter(kwargs))
+    return kwargs[name], (), {key: value for key, value in kwargs.items() if key != name}
 
 
 class ModelAdapter:
@@ -58,6 +54,7 @@ class ModelAdapter:
 
     Windows of tokens have one length and no padding, so `batch_size` of them run together under the same arguments.
     Streams rest on `home`. With `for_fitting`, weights and streams are float32, and products bfloat16 where that pays.
+    It presents one `tower`, whose blocks have these `indices` in the source. The others run as parts around it.
     """
 
     def __init__(
@@ -68,10 +65,14 @@ class ModelAdapter:
         batch_size: int = 1,
         home: torch.device | None = None,
         for_fitting: bool = False,
+        tower: int = 0,
     ) -> None:
         self.source, self.device, self.samples, self.home = source, device, samples, home or device
         self.is_text, self.batch_size = isinstance(samples, Tensor), batch_size
-        self._targets = target_layers(model := source.meta_model)
+        self._joins_samples, model = self.is_text, source.meta_model
+        self.indices, self._targets = (source.towers or [range(0)])[tower], tower_layers(source, tower)
+        configs = (source.config, source.config.get_text_config(decoder=True)) if source.config else ()
+        self._caches = any(getattr(config, "use_cache", False) for config in configs)
         self._base = next(f"{name}." for name, module in model.named_modules() if module is base_of(model))
         widest = max(min(shape_of(layer)) for layer in self._targets.values())
         self.hidden_size: int = source.config.get_text_config().hidden_size if self.is_text else widest
@@ -82,21 +83,21 @@ class ModelAdapter:
 
     def _prepare(self) -> None:
         def note_output(block: nn.Module, inputs: Any, output: Any) -> None:
-            self._in_tuple = not isinstance(output, Tensor)
+            self._more_outputs = None if isinstance(output, Tensor) else len(output) - 1
             raise Stop
 
         # Embeddings are large, and looking tokens up needs no wider type.
         self.model = self.source.on(self.device, 0, None if self.is_text else self._dtype)
-        first = self.model.get_submodule(self.source.path)[0]
-        with first.register_forward_hook(note_output), torch.no_grad(), suppress(Stop):
+        with self._blocks()[0].register_forward_hook(note_output), torch.no_grad(), suppress(Stop):
             self.call(self.model, [0])
+            raise BlrinferError(NOT_CHAINED)
 
-    def __len__(self) -> int:
-        return len(self.source.blocks)
+    def _blocks(self) -> list[nn.Module]:
+        return [self.model.get_submodule(self.source.paths[index]) for index in self.indices]
 
     def path(self, index: int) -> str:
         """Return what precedes the names within a block, in the whole model."""
-        return f"{self.source.path}.{index}."
+        return f"{self.source.paths[index]}."
 
     def record_name(self, index: int, name: str) -> str:
         """Return the name of a block's layer in the base model, which is what checkpoints and recipes use."""
@@ -122,9 +123,8 @@ class ModelAdapter:
         if not stream:
             return Wiring([[name] for name in layers], [])
         hidden = self.load(stream, [0]).float()
-        return trace(
-            block, layers, partial(self.run, index, block, [0], hidden), hidden.size(1) if self.is_text else None
-        )
+        rows = self.samples.shape[1] if isinstance(self.samples, Tensor) else None
+        return trace(block, layers, partial(self.run, index, block, [0], hidden), rows)
 
     def precision(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.half, cache_enabled=False)
@@ -135,7 +135,7 @@ class ModelAdapter:
             if isinstance(self.samples, Tensor):
                 return [model(input_ids=self.samples[list(ids)].to(self.device), use_cache=False).logits]
             # A block that runs twice would otherwise find its own keys from the first time.
-            model = partial(model, use_cache=False) if getattr(self.source.config, "use_cache", False) else model
+            model = partial(model, use_cache=False) if self._caches else model
             return float_outputs(call(model, self.samples[ids[0]], self.device, torch.float32))
 
     def _key(self, ids: Ids) -> int:
@@ -146,15 +146,15 @@ class ModelAdapter:
         calls: list[tuple[Tensor, tuple[Any, ...], dict[str, Any]]] = []
 
         def stand_in(*args: Any, **kwargs: Any) -> Any:
-            hidden = args[0] if args else kwargs.pop("hidden_states")
-            calls.append((hidden, args[1:], kwargs))
-            if len(calls) == len(self):
+            calls.append(split_call(args, kwargs))
+            hidden = calls[-1][0]
+            if len(calls) == len(blocks):
                 if last is None:
                     raise Stop
                 hidden = last.to(hidden.device, hidden.dtype, copy=True)
-            return (hidden, None) if self._in_tuple else hidden
+            return hidden if self._more_outputs is None else (hidden, *[None] * self._more_outputs)
 
-        outputs, blocks = [], self.model.get_submodule(self.source.path)
+        outputs, blocks = [], self._blocks()
         forwards = [block.forward for block in blocks]
         for block in blocks:
             block.forward = stand_in
@@ -164,8 +164,8 @@ class ModelAdapter:
         finally:
             for block, forward in zip(blocks, forwards, strict=True):
                 block.forward = forward
-        if len(calls) != len(self) or any(own[0] is not calls[0][0] for own in calls):
-            raise BlrinferError("it does not run its blocks one straight after another")
+        if len(calls) != len(blocks) or any(own[0] is not calls[0][0] for own in calls):
+            raise BlrinferError(NOT_CHAINED)
         self._arguments[self._key(ids)] = [own[1:] for own in calls]
         return calls[0][0].to(self._dtype), outputs
 
@@ -186,14 +186,24 @@ class ModelAdapter:
         if self.is_text:
             self.model = self.source.on(self.device, 0)
 
-    def run(self, index: int, block: Callable[..., Any], ids: Ids, hidden: Tensor) -> Tensor:
-        """Call `block` as the model calls its block of that index, on those samples' hidden states."""
+    def _arguments_of(self, index: int, ids: Ids) -> Any:
         if self._key(ids) not in self._arguments:
             self._around_blocks(ids, None)
-        args, kwargs = self._arguments[self._key(ids)][index]
+        return self._arguments[self._key(ids)][index - self.indices.start]
+
+    @contextmanager
+    def fresh_arguments(self) -> Iterator[None]:
+        """Undo, after the context, whatever blocks have left in their arguments."""
+        earlier, self._arguments = self._arguments, copy.deepcopy(self._arguments)
+        yield
+        self._arguments = earlier
+
+    def run(self, index: int, block: Callable[..., Any], ids: Ids, hidden: Tensor) -> Tensor:
+        """Call `block` as the model calls its block of that index, on those samples' hidden states."""
+        args, kwargs = self._arguments_of(index, ids)
         with self.precision():
             output = block(hidden.clone(), *args, **kwargs)  # which it may change in place
-        return (output[0] if self._in_tuple else output).to(self._dtype)
+        return (output if self._more_outputs is None else output[0]).to(self._dtype)
 
     def run_all(self, index: int, block: Callable[..., Any], stream: Stream) -> Stream:
         return self.stream(self.run(index, block, *batch) for batch in self.batches(stream))
@@ -202,7 +212,7 @@ class ModelAdapter:
         """Take these samples in place of the earlier ones, and return their stream at the last block's output."""
         self.samples = samples
         stream = self.embed()
-        for index in range(len(self)):
+        for index in self.indices:
             stream = self.run_all(index, self.block(index), stream)
         return stream
 
@@ -221,73 +231,4 @@ class ModelAdapter:
         """Bring the batches home, as a stream."""
         if self.home != self.device:
             batches = (empty_on(self.home, self.device, batch.shape, batch.dtype).copy_(batch) for batch in batches)
-        return [sample for batch in batches for sample in (batch.split(1) if self.is_text else [batch])]
-
-
-class WholeModelAdapter(ModelAdapter):
-    """Presents a model that cannot run a block at a time as one block. Its hidden state is its outputs, as a column."""
-
-    def _prepare(self) -> None:
-        """There are no parts around the one block."""
-
-    def __len__(self) -> int:
-        return 1
-
-    def path(self, index: int) -> str:
-        return ""
-
-    def block(self, index: int, model: StreamedModel | None = None) -> nn.Module:
-        return (model or self.source).on(self.device, len(self.source.blocks), self._dtype).requires_grad_(False)
-
-    def embed(self) -> Stream:
-        return [torch.zeros(1, 1, device=self.home)] * len(self.samples)
-
-    def run(self, index: int, block: Callable[..., Any], ids: Ids, hidden: Tensor) -> Tensor:
-        if not (outputs := self.call(block, ids)):
-            raise BlrinferError("the module returns no floating-point tensor, so its error cannot be measured")
-        self._arguments[self._key(ids)] = [output.shape for output in outputs]
-        return torch.cat([output.flatten().float() for output in outputs])[:, None]
-
-    def outputs(self, ids: Ids, hidden: Tensor) -> list[Tensor]:
-        shapes = self._arguments[self._key(ids)]
-        return list(map(Tensor.view, hidden.split([shape.numel() for shape in shapes]), shapes))
-
-
-@torch.no_grad()
-def obstacle_to_blockwise(source: StreamedModel, device: torch.device, samples: Samples) -> str | None:
-    """Return why the model cannot run a block at a time, or None if that gives its outputs on two samples.
-
-    Both samples run under the second's arguments, which shows any that depend on the tokens or keep a state. Each
-    block gets fresh arguments, so one that reads what an earlier block left in them, such as keys, fails.
-    """
-    inside = {layer for block in source.blocks for layer in block.modules() if layer is not block}
-    if not inside >= set(target_layers(source.meta_model).values()):
-        return "its linear layers are not all in one list of blocks"
-    try:
-        adapter = ModelAdapter(source, device, samples, for_fitting=not isinstance(samples, Tensor))
-        checked = 0 if adapter.is_text else 1
-        expected, stream = adapter.call(adapter.model, [checked]), adapter.embed()
-        for index in range(len(adapter)):
-            shape, stream = adapter.embed()[1].shape, adapter.run_all(index, adapter.block(index), stream)
-            if stream[1].shape != shape:
-                return "its blocks change the shape of the hidden state"
-        pairs = list(zip(adapter.outputs([checked], stream[checked]), expected, strict=True))
-        if any((apart.float() - whole).norm() > 1e-2 * whole.float().norm() for apart, whole in pairs):
-            return "its blocks take more than the hidden state"
-    except Exception as error:  # the model's own code may raise any
-        if is_out_of_memory(error):
-            raise
-        return str(error) if isinstance(error, BlrinferError) else f"a block fails on its own, with {error!r}"
-    return None if pairs else "it returns no floating-point tensor"
-
-
-def require_blockwise(source: StreamedModel, device: torch.device) -> None:
-    """Refuse a language model whose blocks need more than the hidden state, such as the tokens."""
-    length = min(_PROBE_TOKENS, context_length(source.config) or _PROBE_TOKENS)
-    vocabulary = source.meta_model.get_input_embeddings().num_embeddings
-    tokens = torch.randint(vocabulary, (2, length), generator=torch.Generator().manual_seed(0))
-    if obstacle := obstacle_to_blockwise(source, device, tokens):
-        raise BlrinferError(
-            f"{type(source.meta_model).__name__} cannot run a block at a time, because {obstacle}; blrinfer.compress "
-            "with example_inputs runs a model whole, and so does eval without a baseline or a cap"
-        )
+        return [sample for batch in batches for sample in (batch.split(1) if self._joins_samples else [batch])]

@@ -1,0 +1,34 @@
+"""Reading a folder of recordings as clips."""
+
+from pathlib import Path
+from typing import Any
+
+from blrinfer.errors import BlrinferError, explained
+
+_SUFFIXES = (".aiff", ".flac", ".mp3", ".ogg", ".opus", ".wav")
+_CLIP_SECONDS = 30  # Whisper's limit
+
+
+def list_recordings(folder: str, flag: str) -> list[Path]:
+    if not Path(folder).is_dir():
+        raise BlrinferError(f"a speech model needs a folder of recordings as {flag}, and {folder!r} is not a folder")
+    paths = (path for path in Path(folder).rglob("[!.]*") if path.suffix.lower() in _SUFFIXES and path.is_file())
+    if not (found := sorted(paths)):
+        raise BlrinferError(f"{folder} has no files that end in {', '.join(_SUFFIXES)}")
+    return found
+
+
+def read_clips(path: Path, rate: int) -> list[Any]:
+    """Return a recording in mono at that sampling rate, cut into equal clips of at most 30 seconds."""
+    try:
+        import numpy
+        import soundfile
+        import soxr
+    except ImportError:
+        raise BlrinferError("reading recordings needs soundfile and soxr: pip install 'blrinfer[audio]'") from None
+    with explained(f"cannot read the recording {path}"):
+        channels, own_rate = soundfile.read(path, dtype="float32", always_2d=True)
+    if not len(channels):
+        raise BlrinferError(f"the recording {path} is empty")
+    sound = soxr.resample(channels.mean(1), own_rate, rate)
+    return numpy.array_split(sound, max(1, -(-len(sound) // (_CLIP_SECONDS * rate))))
