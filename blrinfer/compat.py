@@ -133,6 +133,13 @@ def apply_gate(experts: Any, gate_and_up: Tensor) -> Tensor:
     return experts._apply_gate(gate_and_up)
 
 
+def after_expert(experts: Any, output: Tensor, number: int) -> Tensor:
+    """Apply the norm that some of transformers' stacked experts put after each one, to its output [tokens, hidden]."""
+    if not getattr(experts, "has_post_expert_norm", False):
+        return output
+    return experts._apply_post_expert_norm(output, torch.full((len(output),), number, device=output.device))
+
+
 def to_stored_layout(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Return a model's tensors under the names and in the shapes that transformers would save."""
     from transformers.core_model_loading import revert_weight_conversion

@@ -1,74 +1,173 @@
-"""Experts as linear layers. transformers stacks a block's experts in two tensors, where each can have only one size."""
+"""Experts as linear layers. transformers stacks a block's experts in a few tensors, where each can have only one size.
 
+Each class here stands in for one way of stacking and calling them, which is told from a module's parameters.
+"""
+
+import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from blrinfer.compat import apply_gate, without_parameters
+from blrinfer.compat import after_expert, apply_gate, without_parameters
 
-# An expert's layer, the stack that it comes from, and which of how many parts of its rows. These names must match none
-# of the patterns by which transformers renames or merges tensors as it loads them.
-_LAYERS = {"gating": ("gate_up_proj", 0, 2), "upward": ("gate_up_proj", 1, 2), "out": ("down_proj", 0, 1)}
+
+class _Part(NamedTuple):
+    """Where a layer of each expert lies: in which stack, and in which of how many parts of its outputs."""
+
+    stack: str
+    transposed: bool = False  # stored as [in, out]
+    number: int = 0
+    of: int = 1
+
+
+def _fused(transposed: bool) -> dict[str, _Part]:
+    # These names must match none of the patterns by which transformers renames or merges tensors as it loads them.
+    halves = {name: _Part("gate_up_proj", transposed, number, 2) for number, name in enumerate(("gating", "upward"))}
+    return halves | {"out": _Part("down_proj", transposed)}
 
 
 class SplitExperts(nn.Module):
-    def __init__(self, stacked: Any) -> None:
-        """Create three linear layers for each stacked expert, on the meta device."""
+    """Experts that are called with the tokens and their routing, as nearly all of transformers' are."""
+
+    def __init__(self, stacked: Any, parts: dict[str, _Part], count: int) -> None:
+        """Create the linear layers of each stacked expert, on the meta device."""
         super().__init__()
-        count, neurons, hidden = (stacked.down_proj if stacked.is_transposed else stacked.down_proj.mT).shape
-        like = {"bias": stacked.has_bias, "device": "meta", "dtype": stacked.down_proj.dtype}
-        shapes = ((hidden, neurons), (hidden, neurons), (neurons, hidden))
+        self._parts, self._has_bias = parts, getattr(stacked, "has_bias", False)
+        self._shapes = {part.stack: stacked.get_parameter(part.stack).shape for part in parts.values()}
+
+        def layer(part: _Part) -> nn.Linear:
+            stack = stacked.get_parameter(part.stack)
+            height, width = self._cut(stack.to("meta"), part, 0, count).shape
+            return nn.Linear(width, height, bias=self._has_bias, device="meta", dtype=stack.dtype)
+
         self.each: Any = nn.ModuleList(
-            nn.ModuleDict({name: nn.Linear(*shape, **like) for name, shape in zip(_LAYERS, shapes, strict=True)})
-            for _ in range(count)
+            nn.ModuleDict({name: layer(part) for name, part in parts.items()}) for _ in range(count)
         )
         # Kept for its activation. The tuple hides it from loaders, which would look in it for weights.
         self._original: tuple[Any] = (without_parameters(stacked),)
+        for name, child in stacked.named_children():
+            if child.state_dict() and not any(stack.startswith(f"{name}.") for stack in self._shapes):
+                self.add_module(name, child)  # such as a norm after each expert
+
+    @staticmethod
+    def _cut(stack: Tensor, part: _Part, expert: int, count: int) -> Tensor:
+        whole = stack.view(count, -1, stack.shape[-1])[expert]
+        return (whole.t() if part.transposed else whole).chunk(part.of)[part.number]
 
     def groups(self) -> Iterator[list[str]]:
         """Yield the names of each group of layers that share an input."""
+        *first, last = self._parts
         for number in range(len(self.each)):
-            yield from ([f"each.{number}.{name}" for name in names] for names in (("gating", "upward"), ("out",)))
+            yield from ([f"each.{number}.{name}" for name in names] for names in (first, [last]) if names)
 
     def part_of(self, name: str, stacks: Callable[[str], Tensor]) -> Tensor:
-        """Slice the parameter `name` out of the stacked parameters, which `stacks` returns by name."""
+        """Slice the parameter `name` out of the stacked module's, which `stacks` returns by name."""
+        if not name.startswith("each."):
+            return stacks(name)
         _, number, layer, kind = name.split(".")
-        stack, part, parts = _LAYERS[layer]
-        whole = stacks(stack + "_bias" * (kind == "bias"))[int(number)]
-        return (whole.t() if self._original[0].is_transposed else whole).chunk(parts)[part].contiguous()
+        part = self._parts[layer]
+        if kind == "bias":
+            return stacks(f"{part.stack}_bias")[int(number)].chunk(part.of)[part.number].contiguous()
+        return self._cut(stacks(part.stack), part, int(number), len(self.each)).contiguous()
 
     def stacks(self, own: Callable[[str], Tensor]) -> dict[str, Tensor]:
         """Rebuild the stacked parameters from this module's dense ones, which `own` returns by name."""
-        original, found = self._original[0], {}
-        for stack in ("gate_up_proj", "down_proj"):
-            layers = [layer for layer, (source, *_) in _LAYERS.items() if source == stack]
-            for kind in ("weight", "bias")[: 1 + original.has_bias]:
-                each = (torch.cat([own(f"each.{n}.{layer}.{kind}") for layer in layers]) for n in range(len(self.each)))
-                found[stack + "_bias" * (kind == "bias")] = torch.stack(
-                    [e.t() if original.is_transposed else e for e in each]
-                )
+
+        def joined(layers: list[str], kind: str) -> Tensor:
+            experts = range(len(self.each))
+            return torch.stack([torch.cat([own(f"each.{n}.{layer}.{kind}") for layer in layers]) for n in experts])
+
+        found = {}
+        for stack, shape in self._shapes.items():
+            layers = [layer for layer, part in self._parts.items() if part.stack == stack]
+            weights = joined(layers, "weight")
+            found[stack] = (weights.mT if self._parts[layers[0]].transposed else weights).reshape(shape)
+            found |= {f"{stack}_bias": joined(layers, "bias")} if self._has_bias else {}
         return found
 
+    def _expert(self, number: int, x: Tensor) -> Tensor:
+        expert, original = self.each[number], self._original[0]
+        if "gating" not in expert:
+            neurons = original.act_fn(expert["upward"](x))
+        elif hasattr(original, "has_gate"):
+            neurons = apply_gate(original, torch.cat([expert["gating"](x), expert["upward"](x)], 1))
+        else:
+            activation = original.act_fn if hasattr(original, "act_fn") else original.mlp.activation_fn
+            neurons = activation(expert["gating"](x)) * expert["upward"](x)
+        return after_expert(original, expert["out"](neurons), number)
+
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        """Sum the routed experts' weighted outputs. hidden_states: [tokens, hidden]; the others: [tokens, top_k]."""
-        total = torch.zeros_like(hidden_states)
+        """Sum the routed experts' weighted outputs. hidden_states: [..., hidden]; the others: [tokens, top_k]."""
+        total = torch.zeros_like(rows := hidden_states.flatten(0, -2))
         for number in top_k_index.unique().tolist():
-            (tokens, slots), expert = torch.where(top_k_index == number), self.each[number]
-            x = hidden_states[tokens]
-            y = expert["out"](apply_gate(self._original[0], torch.cat([expert["gating"](x), expert["upward"](x)], 1)))
-            total.index_add_(0, tokens, (y * top_k_weights[tokens, slots, None]).to(total.dtype))
-        return total
+            if number < len(self.each):  # the index after the last stands for no expert
+                tokens, slots = torch.where(top_k_index == number)
+                y = self._expert(number, rows[tokens]) * top_k_weights[tokens, slots, None]
+                total.index_add_(0, tokens, y.to(total.dtype))
+        return total.view_as(hidden_states)
+
+
+class MaskedExperts(SplitExperts):
+    """Experts that are each given all tokens, with zeros for those that are routed elsewhere, as Llama 4's are."""
+
+    def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
+        """hidden_states: [experts × tokens, hidden]. Zeros give zeros, so those rows are skipped."""
+        total = torch.zeros_like(rows := hidden_states.view(len(self.each), -1, hidden_states.shape[-1]))
+        for number, routed in enumerate(rows.any(-1)):
+            if len(tokens := routed.nonzero()[:, 0]):
+                total[number, tokens] = self._expert(number, rows[number, tokens]).to(total.dtype)
+        return total.view_as(hidden_states)
+
+
+class SortedExperts(SplitExperts):
+    """One layer of each expert, given the tokens in the order of their experts, as JetMoE's are."""
+
+    def forward(self, inputs: Tensor, expert_size: list[int]) -> Tensor:  # type: ignore[override]
+        pairs = zip(self.each, inputs.split(expert_size), strict=True)
+        return torch.cat([expert["out"](rows) for expert, rows in pairs if len(rows)])
+
+
+def _split(module: Any) -> SplitExperts | None:
+    """Return what stands in for a module of stacked experts, or None for any other module."""
+    if not hasattr(module, "num_experts") and not hasattr(module, "has_gate"):
+        return None
+    stacks = {name: own for name, own in module.named_parameters() if own.dim() > 1 and not name.endswith("_bias")}
+    own = {name: stack for name, stack in stacks.items() if "." not in name and stack.dim() == 3}
+    arguments, transposed = len(inspect.signature(module.forward).parameters), getattr(module, "is_transposed", False)
+    if own.keys() == {"gate_up_proj", "down_proj"}:
+        masked = arguments == 1
+        return (MaskedExperts if masked else SplitExperts)(module, _fused(transposed or masked), len(own["down_proj"]))
+    if own.keys() == {"up_proj", "down_proj"} and hasattr(module, "has_gate"):
+        parts = {"upward": _Part("up_proj", transposed), "out": _Part("down_proj", transposed)}
+        return SplitExperts(module, parts, len(own["down_proj"]))
+    if own.keys() == {"weight"} and arguments == 2:
+        return SortedExperts(module, {"out": _Part("weight")}, len(own["weight"]))
+    if stacks.keys() == {"mlp.w1", "mlp.v1", "mlp.w2"}:  # DBRX's, which are [experts × neurons, hidden]
+        parts = {"gating": _Part("mlp.w1"), "upward": _Part("mlp.v1"), "out": _Part("mlp.w2", transposed=True)}
+        return SplitExperts(module, parts, module.num_experts)
+    return None
 
 
 def experts_in(module: nn.Module) -> dict[str, SplitExperts]:
     return {name: child for name, child in module.named_modules() if isinstance(child, SplitExperts)}
 
 
+def expert_groups(block: nn.Module) -> list[list[str]]:
+    """Return the names of the layers that see only the tokens routed to them, in groups that read one input.
+
+    Experts that are modules of their own, in a list of that name, are not traced, so each layer is a group.
+    """
+    groups = [[f"{at}.{name}" for name in group] for at, own in experts_in(block).items() for group in own.groups()]
+    for at, own in block.named_modules():
+        if at.rpartition(".")[2] == "experts" and isinstance(own, nn.ModuleList | nn.ModuleDict):
+            groups += [[name] for name, layer in own.named_modules(prefix=at) if isinstance(layer, nn.Linear)]
+    return groups
+
+
 def split_experts(model: nn.Module) -> None:
     """Replace stacked experts with `SplitExperts`, in a model whose blocks are on the meta device."""
     for name, module in list(model.named_modules()):
-        # These attributes are transformers' common interface for gated experts.
-        if getattr(module, "has_gate", False) and isinstance(getattr(module, "gate_up_proj", None), nn.Parameter):
-            model.set_submodule(name, SplitExperts(module))
+        if (split := _split(module)) is not None:
+            model.set_submodule(name, split)

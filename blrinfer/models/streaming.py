@@ -107,7 +107,7 @@ class StreamedModel:
             return tensor if name.startswith(inside) else self._values_on(device, dtype)(name, tensor)
 
         def reading(index: int) -> Callable[..., Any]:
-            return lambda *args, **kwargs: self.block(index, device, dtype)(*args, **kwargs)
+            return lambda *args, **kwargs: self.block(index, device, dtype).requires_grad_(False)(*args, **kwargs)
 
         inside = tuple(f"{path}." for path in self.paths)
         model = copy_module(self.meta_model, outside, shared=self.config).requires_grad_(False)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from blrinfer.models.experts import experts_in
+from blrinfer.models.experts import expert_groups
 
 Hook = Callable[[str, Tensor, Tensor], Tensor | None]  # from a layer's name, input and output to any new output
 
@@ -56,7 +56,7 @@ def trace(block: nn.Module, layers: Mapping[str, nn.Module], forward: Callable[[
 
     With `rows`, a layer must also see that many rows. One that sees fewer is routed in a way that is not known.
     """
-    experts = [[f"{at}.{name}" for name in group] for at, own in experts_in(block).items() for group in own.groups()]
+    experts = expert_groups(block)
     calls: list[tuple[str, Tensor, Tensor]] = []
 
     def note(name: str, x: Tensor, y: Tensor) -> Tensor:

@@ -166,7 +166,8 @@ class ModelAdapter:
                 block.forward = forward
         if len(calls) != len(blocks) or any(own[0] is not calls[0][0] for own in calls):
             raise BlrinferError(NOT_CHAINED)
-        self._arguments[self._key(ids)] = [own[1:] for own in calls]
+        if last is None:
+            self._arguments[self._key(ids)] = [own[1:] for own in calls]
         return calls[0][0].to(self._dtype), outputs
 
     def embed(self) -> Stream:
