@@ -4,11 +4,13 @@ import re
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from datetime import timedelta
+from contextlib import nullcontext
 from typing import TypeVar
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
+from rich.progress import BarColumn, MofNCompleteColumn, Progress
+
+from blrinfer.sizes import duration
 
 Item = TypeVar("Item")
 
@@ -30,21 +32,27 @@ def say(line: str, show: bool = True) -> None:
         print(printable(line), file=sys.stderr, flush=True)
 
 
-def track(items: Sequence[Item], description: str, show: bool = True) -> Iterator[Item]:
-    """Yield the items, and show how many are done and the time left."""
-    console = Console(stderr=True, highlight=False, markup=False)
+def _time_left(spent: float, done: int, count: int, later: float) -> str:
+    if done == count:
+        return f"in {duration(spent)}"
+    left = spent / done * (count - done)
+    return f"{duration(left)} left" + f", and roughly {duration(left + later)} for the whole run" * (later > 0)
+
+
+def track(items: Sequence[Item], description: str, show: bool = True, later: float = 0) -> Iterator[Item]:
+    """Yield the items, and show how many are done and the time left. `later` is the seconds of the steps to come."""
     if not show:
         yield from items
-    elif console.is_terminal:
-        label, bar_column, _, time_left = Progress.get_default_columns()
-        columns = (label, bar_column, MofNCompleteColumn(), time_left, "left")
-        with Progress(*columns, console=console, speed_estimate_period=3600) as bar:
-            yield from bar.track(items, description=description)
-    else:
+        return
+    console = Console(stderr=True, highlight=False, markup=False)
+    bar = Progress("{task.description}", BarColumn(20), MofNCompleteColumn(), "{task.fields[left]}", console=console)
+    task = bar.add_task(description, total=len(items), left="")
+    with bar if console.is_terminal else nullcontext():
         start = last = time.monotonic()
         for done, item in enumerate(items, 1):
             yield item
             now = time.monotonic()
-            if now - last > _SECONDS_BETWEEN_LINES or done in (1, len(items)):
-                left, last = timedelta(seconds=round((now - start) / done * (len(items) - done))), now
-                console.print(f"{description}: {done}/{len(items)}, {left} left")
+            bar.update(task, completed=done, left=(left := _time_left(now - start, done, len(items), later)))
+            if not console.is_terminal and (now - last > _SECONDS_BETWEEN_LINES or done in (1, len(items))):
+                say(f"{description}: {done}/{len(items)}, {left}")
+                last = now

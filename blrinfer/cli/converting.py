@@ -1,6 +1,7 @@
 """The commands that write a checkpoint."""
 
 import json
+import os
 from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +11,7 @@ from typer import Argument, Option
 from blrinfer.cli.options import Adapter, Cap, Checkpoint, Device, Json, Model, Overwrite, Seed, Trust, Window
 from blrinfer.cli.printing import grouped, quality_rows, share_rows, table
 from blrinfer.progress import say
-from blrinfer.sizes import parse_share, parse_size, size
+from blrinfer.sizes import duration, parse_share, parse_size, size
 
 
 def compress(
@@ -61,6 +62,7 @@ def compress(
 ) -> None:
     """Compress a model and save it as a checkpoint. After an interruption, run it again to resume."""
     share, cap = parse_share(keep, "--keep"), parse_size(max_gpu_memory, "--max-gpu-memory")
+    say(f"Opening {model}", os.environ.get("RANK", "0") == "0")  # importing torch alone takes seconds
     from blrinfer.converters.api import compress_to
     from blrinfer.converters.config import Config
 
@@ -93,7 +95,7 @@ def _print_estimate(found: dict[str, Any], config: Any) -> None:
         planned = [
             ("GPU memory", "none, on the CPU" if on_device is None else f"{size(on_device)} at the least"),
             ("Host memory", f"about {size(found['host_bytes'])}"),
-            ("Time", f"roughly {max(1, round(found['seconds'] / 60))} min on {found['device']}, the download aside"),
+            ("Time", f"roughly {duration(found['seconds'])} on {found['device']}, the download aside"),
         ]
     table(
         [

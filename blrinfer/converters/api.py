@@ -107,6 +107,8 @@ def compress(
         raise BlrinferError(f"tokenizer takes what AutoTokenizer loads, and was given a {type(tokenizer).__name__}")
     if not isinstance(model := uncompiled(model), nn.Module | str | os.PathLike):
         raise BlrinferError(f"compress takes a hub id, a folder or a module, and was given a {type(model).__name__}")
+    model = model if isinstance(model, nn.Module) else os.path.expanduser(model)
+    scratch_dir = scratch_dir and os.path.expanduser(scratch_dir)
     counts = {name: _whole(own, name) for name, own in (("samples", samples), ("seq_len", seq_len)) if own is not None}
     config = Config.from_options(
         parse_share(keep, "keep"),
@@ -159,4 +161,5 @@ def compress_to(
         if not dry_run:
             return job.to_folder(output, scratch_dir, overwrite, progress)
         job.rehearse(output, scratch_dir)
-        return estimate(job) if processes.is_main else None
+        found = estimate(job.meta_model, job.task.config, job.plan, where, job.extras.tensor_bytes)
+        return found if processes.is_main else None

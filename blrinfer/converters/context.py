@@ -2,9 +2,9 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +14,7 @@ from blrinfer.converters.resume import Scratch
 from blrinfer.distributed import ProcessGroup
 from blrinfer.formats.grid import Shards
 from blrinfer.models.adapter import ModelAdapter
+from blrinfer.models.devices import require_float64
 from blrinfer.models.memory import MemoryBudget
 from blrinfer.progress import say, track
 
@@ -28,6 +29,10 @@ class Run:
     processes: ProcessGroup
     scratch: Scratch
     progress: bool
+    forecast: Mapping[str, float] = field(default_factory=dict, kw_only=True)  # the seconds of each step, in order
+
+    def __post_init__(self) -> None:
+        require_float64(self.device)
 
     @property
     def device(self) -> torch.device:
@@ -37,7 +42,9 @@ class Run:
         say(line, self.progress and self.processes.is_main)
 
     def track(self, items: Sequence[Item], description: str) -> Iterator[Item]:
-        return track(items, description, self.progress and self.processes.is_main)
+        after = list(self.forecast).index(description) + 1 if description in self.forecast else len(self.forecast)
+        later = sum(list(self.forecast.values())[after:])
+        return track(items, description, self.progress and self.processes.is_main, later)
 
 
 @dataclass

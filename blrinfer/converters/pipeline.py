@@ -12,6 +12,7 @@ from blrinfer.converters.calibration.drift import Streams
 from blrinfer.converters.calibration.survey import BlockSurvey, survey
 from blrinfer.converters.config import Config
 from blrinfer.converters.context import Conversion, Run, repeatably
+from blrinfer.converters.estimate import step_seconds
 from blrinfer.converters.methods.embeddings import quantize_embeddings
 from blrinfer.converters.resources import Plan, bytes_for_layers
 from blrinfer.converters.result import Result
@@ -23,6 +24,7 @@ from blrinfer.models.checkpoint.schema import BlrinferConfig
 from blrinfer.models.layers import target_layers, weight_of
 from blrinfer.models.memory import enforcing, release_pinned_memory
 from blrinfer.models.streaming import StreamedModel
+from blrinfer.sizes import duration
 
 Limits = tuple[float, float]  # values and bytes
 
@@ -75,6 +77,8 @@ def _convert(run: Run, task: Task, source: StreamedModel, plan: Plan) -> tuple[S
     if resumes := run.scratch.done("checked"):
         run.say(f"Going on from what is finished in {run.scratch.folder}")
     else:
+        length = f", which takes roughly {duration(sum(run.forecast.values()))}" if run.forecast else ""
+        run.say(f"Compressing on {run.device}{length}")
         check_finite((name, source.value(name, tensor, None)) for name, tensor in source.meta_model.named_parameters())
     split: Split = task.samples(run, source, plan)
     if config.calibrates and len(split.calibration) < run.processes.size:
@@ -110,4 +114,6 @@ def convert(run: Run, task: Task, source: StreamedModel, plan: Plan) -> tuple[St
     with enforcing(run.memory):
         with torch.enable_grad():  # torch warns if cuBLAS is the first thing that its backward thread calls
             torch.ones(1, device=run.device, requires_grad=True).square().backward()
+        if run.progress and plan.length and task.config.images is None:
+            run.forecast = step_seconds(source.meta_model, task.config, plan, run.device, run.processes.size)
         return repeatably(run.device, lambda: _convert(run, task, source, plan))

@@ -37,7 +37,8 @@ class Recipe:
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "Recipe":
         try:
-            table, known = tomllib.loads(Path(path).read_text("utf-8-sig")), [key.name for key in fields(cls)]
+            table = tomllib.loads(Path(path).expanduser().read_text("utf-8-sig"))
+            known = [key.name for key in fields(cls)]
             if unknown := table.keys() - known:
                 raise BlrinferError(f"it has the key {min(unknown)!r}, which is not one of {', '.join(known)}")
             return cls(**table)

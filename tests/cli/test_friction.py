@@ -2,17 +2,27 @@
 
 import json
 import shutil
+import signal
+import subprocess
+import sys
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
 import torch
+import transformers
 
-from blrinfer import BlrinferError
+import blrinfer
+from blrinfer import BlrinferError, progress
 from blrinfer.cli.printing import grouped
+from blrinfer.converters import estimate, pipeline
+from blrinfer.converters.config import Config
+from blrinfer.converters.resources import plan_conversion
 from blrinfer.models import devices, memory
 from blrinfer.models.checkpoint import summary
 from blrinfer.sizes import duration, parse_size
+from tests import processes, tiny
 
 
 @pytest.mark.parametrize("size", ["5G", "5 gb", "5000M", "5000000000", "5_000_000_000", "5e9", 5e9, "0.005T"])
@@ -29,6 +39,26 @@ def test_binary_and_decimal_sizes_are_exact():
 
 def test_a_duration_has_the_unit_that_suits_it():
     assert list(map(duration, (0.2, 45, 600, 9000, 31871 * 60))) == ["1 s", "45 s", "10 min", "2.5 h", "22 days"]
+
+
+def test_a_dry_run_gives_its_time_in_that_unit(run, dense_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(estimate, "step_seconds", lambda *_: {"Survey, forward": 60, "Fit": 31870 * 60})
+    assert "roughly 22 days on cpu" in run("compress", dense_folder, "-o", tmp_path, "--dry-run", "--device", "cpu")[1]
+
+
+def test_the_forecast_grows_with_the_text_and_with_a_trellis_search(monkeypatch):
+    monkeypatch.setattr(forecast, "time_in_turn", lambda calls, *_, **__: dict.fromkeys(calls, 1))
+
+    def seconds(**options):
+        config, model = Config(seq_len=32, **options), tiny.model()
+        return estimate.step_seconds(model, config, plan_conversion(model, config, tiny.RUN.memory), memory.HOST)
+
+    plain, longer, coded = seconds(samples=8), seconds(samples=16), seconds(samples=8, bits=3)
+    assert longer["Survey, forward"] == 2 * plain["Survey, forward"] == 2 * coded["Survey, forward"]
+    # The trial codes four blocks of 256 weights in its one second.
+    assert coded["Fit"] - plain["Fit"] == pytest.approx(
+        sum(map(torch.numel, tiny.model().model.layers.parameters())) / 1024
+    )
 
 
 def test_a_list_of_layers_fits_a_line():
@@ -76,3 +106,76 @@ def test_inspect_takes_a_hub_id_and_downloads_weights_only_to_verify_them(run, c
     assert found["layers"] == local["layers"] and found["bytes"] == local["report"]["bytes"]
     assert not list(tmp_path.glob("*.safetensors"))
     assert run("inspect", "me/small", "--verify", "--json")[1] == run("inspect", checkpoint, "--verify", "--json")[1]
+
+
+@pytest.mark.parametrize("layers", [10**6, 10**12])
+def test_inspect_refuses_a_million_layers_without_building_them(layers, run, copied):
+    config = json.loads((copied / "config.json").read_text())
+    (copied / "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
+    code, _, err = run("inspect", copied)
+    assert code == 1 and f"its num_hidden_layers is {layers}" in err
+
+
+def test_compress_speaks_before_it_imports_torch():
+    script = f"import sys; sys.modules['torch'] = None; {processes.COMMAND}"
+    done = subprocess.run([sys.executable, "-c", script, "compress", "me/model"], capture_output=True, text=True)
+    assert done.stderr.startswith("Opening me/model\n") and "import of torch halted" in done.stderr
+
+
+def test_each_step_gives_the_time_left_for_the_whole_run(monkeypatch, capsys):
+    steps = {"Sampling text": 0, "Survey, forward": 60, "Survey, backward": 540, "Fit": 7200}
+    monkeypatch.setattr(pipeline, "step_seconds", lambda *_: steps)
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=iter(range(0, 10**6, 360)).__next__))
+    blrinfer.compress(tiny.model(), 0.5, **tiny.QUICK | {"progress": True})
+    assert {
+        "Compressing on cpu, which takes roughly 2.2 h",
+        "Sampling text: 1/31, 3 h left, and roughly 5.2 h for the whole run",
+        "Survey, backward: 1/2, 6 min left, and roughly 2.1 h for the whole run",
+        "Fit: 1/2, 6 min left",
+        "Fit: 2/2, in 12 min",
+    } <= set(capsys.readouterr().err.splitlines())
+
+
+def test_a_terminal_gets_the_time_left_beside_its_bar(monkeypatch, capsys):
+    monkeypatch.setattr("os.environ", {"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": "120"})
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=iter([0, 600]).__next__))
+    items = progress.track("abc", "Fit", later=600)
+    assert (next(items), next(items), items.close()) == ("a", "b", None)
+    assert "20 min left, and roughly 30 min for the whole run" in capsys.readouterr().err
+
+
+def test_a_device_without_float64_is_refused_at_the_start(run, dense_folder, checkpoint, tmp_path, monkeypatch):
+    def ones(*sizes, dtype=None, **options):
+        if dtype == torch.float64:
+            raise TypeError("the MPS framework doesn't support float64")
+        return original(*sizes, dtype=dtype, **options)
+
+    original = torch.ones
+    monkeypatch.setattr(torch, "ones", ones)
+    for command in (("compress", dense_folder), ("recover", checkpoint)):
+        code, _, err = run(*command, "-o", tmp_path / "out")
+        assert code == 1 and "needs float64" in err and "--device cpu" in err and not any(tmp_path.iterdir())
+
+
+def test_a_tilde_is_the_home_folder_in_python_too(dense_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(shutil.copytree(dense_folder, tmp_path / "home/dense").parents[1])
+    (tmp_path / "home/recipe.toml").write_text("keep = 1")
+    blrinfer.compress("~/dense", recipe="~/recipe.toml", scratch_dir="~/disk", **tiny.QUICK).save_pretrained("~/out")
+    assert blrinfer.load("~/out").config.quantization_config.report["keep"] == 1
+    assert [path.name for path in tmp_path.iterdir()] == ["home"] and (tmp_path / "home/disk").is_dir()
+
+
+def test_an_export_clears_what_a_killed_one_left(run, checkpoint, tmp_path):
+    kill = "import os, blrinfer.models.checkpoint.folder as f; f._install = lambda *_: os.kill(os.getpid(), 9)"
+    command = ("export", checkpoint, "-o", tmp_path / "out")
+    assert processes.python(f"{kill}; {processes.COMMAND}", *command).returncode == -signal.SIGKILL
+    assert [path.name[:5] for path in tmp_path.iterdir()] == [".out."] and any(tmp_path.rglob("*.safetensors"))
+    assert run(*command)[0] == 0 and [path.name for path in tmp_path.iterdir()] == ["out"]
+
+
+def test_bench_gives_neither_side_kernels_from_the_hub(run, checkpoint, dense_folder, monkeypatch):
+    asked = []
+    monkeypatch.setattr(transformers.PreTrainedModel, "set_use_kernels", lambda _, use, *__: asked.append(use))
+    assert run("bench", checkpoint, "--baseline", dense_folder, "--tokens", 8)[0] == 0
+    assert asked == [False, False]

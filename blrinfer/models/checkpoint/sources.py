@@ -1,14 +1,15 @@
 """Naming the cause when transformers cannot open a source."""
 
+import json
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
 
 from blrinfer.errors import BlrinferError, explained, option
-from blrinfer.models.checkpoint.verify import stored_shapes
+from blrinfer.models.checkpoint.verify import check_module_counts, stored_shapes
 
 Source = str | os.PathLike[str]
 
@@ -50,6 +51,9 @@ def _advice(source: Source, what: str, error: Exception) -> str | None:
 def opening(source: Source, what: str) -> Iterator[None]:
     """Explain any failure to read one part of a model, such as its "config" or "weights", within the context."""
     _check_folder(source)
+    if what == "config":
+        with suppress(OSError, ValueError, AttributeError, RecursionError):  # transformers finds these, and says why
+            check_module_counts(json.loads(Path(source, "config.json").read_text("utf-8")))
     where = "" if Path(source).exists() else ", which is not a local folder, from the hub"
     with explained(f"cannot load the {what} of {source}{where}"):
         try:

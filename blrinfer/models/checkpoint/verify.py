@@ -20,12 +20,12 @@ from blrinfer.models.layers import NEURON_ORDER, base_of, source_shape_of
 
 _CHECKSUMS_KEY = "blrinfer_crc32"
 _PENDING = 2**32  # no CRC-32, and as long as any in JSON
-_COUNTS = re.compile(r"(num|n)_\w*(layers?|blocks|experts)|(en|de)coder_layers|depth")
+_COUNTS = re.compile(r"(num|n)_\w*(layers?|blocks)|(en|de)coder_layers|depth")
 _MOST_MODULES = 4096
 
 
 def check_module_counts(fields: Mapping[str, Any]) -> None:
-    """Refuse a config with more layers or experts than any model has. Building it would take hours."""
+    """Refuse a config with more layers than any model has. Building it would take hours."""
     for name, value in fields.items():
         if isinstance(value, Mapping) and name != "quantization_config":
             check_module_counts(value)
