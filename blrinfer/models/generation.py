@@ -8,12 +8,13 @@ from torch import Tensor
 from transformers import TextStreamer
 
 from blrinfer.errors import BlrinferError, explained, option
-from blrinfer.models.graphs import replaying, static_cache
-from blrinfer.models.layers import cache_keyword, check_tokens, context_length
+from blrinfer.models.graphs import generate_with, static_cache
+from blrinfer.models.layers import check_tokens, context_length
 
 # With fewer new tokens, the capture and the eager steps before it take most of the run.
 _MIN_TOKENS_FOR_GRAPH = 8
 _GREEDY_BELOW = 1e-6  # a temperature. Dividing by less can overflow
+_SAMPLING = {"temperature", "top_p", "top_k", "min_p"}
 
 
 class _Streamer(TextStreamer):
@@ -30,17 +31,24 @@ def chat_text(tokenizer: Any, messages: list[Any], to_answer: bool = False) -> s
         return tokenizer.apply_chat_template(messages, add_generation_prompt=to_answer, tokenize=False)
 
 
-def prompt_tokens(tokenizer: Any, prompt: str, chat: bool) -> Tensor:
-    """Tokenize a prompt to [1, length]. With `chat`, it becomes a user's message in the model's chat template."""
+def _tokens(tokenizer: Any, text: str, **options: Any) -> Tensor:
     with explained("the prompt is not valid UTF-8"):
-        prompt.encode()
-    if chat:
-        if not tokenizer.chat_template:
-            raise BlrinferError("this model has no chat template; drop --chat, or use its instruct version")
-        prompt = chat_text(tokenizer, [{"role": "user", "content": prompt}], to_answer=True)
-    if not (tokens := tokenizer(prompt, add_special_tokens=not chat, verbose=False)["input_ids"]):
+        text.encode()
+    if not (tokens := tokenizer(text, verbose=False, **options)["input_ids"]):
         raise BlrinferError("the prompt is empty; give --prompt some text")
     return torch.tensor([tokens])
+
+
+def chat_tokens(tokenizer: Any, messages: list[Any]) -> Tensor:
+    """Tokenize messages that await an answer to [1, length], in the model's chat template."""
+    return _tokens(tokenizer, chat_text(tokenizer, messages, to_answer=True), add_special_tokens=False)
+
+
+def prompt_tokens(tokenizer: Any, prompt: str, chat: bool) -> Tensor:
+    """Tokenize a prompt to [1, length]. With `chat`, it becomes a user's message in the model's chat template."""
+    if chat and not tokenizer.chat_template:
+        raise BlrinferError("this model has no chat template; drop --chat, or use its instruct version")
+    return chat_tokens(tokenizer, [{"role": "user", "content": prompt}]) if chat else _tokens(tokenizer, prompt)
 
 
 def generate(model: Any, prompt: Tensor, max_new_tokens: int, **options: Any) -> Tensor:
@@ -53,25 +61,26 @@ def generate(model: Any, prompt: Tensor, max_new_tokens: int, **options: Any) ->
         )
     options |= {"attention_mask": torch.ones_like(prompt), "max_new_tokens": max_new_tokens}
     cache = static_cache(model, length) if max_new_tokens >= _MIN_TOKENS_FOR_GRAPH else None
-    if cache is None:
-        return model.generate(prompt, **options)
-    options |= {cache_keyword(model): cache, "cache_implementation": None, "disable_compile": True}
-    patched = vars(model).get("forward")
-    with torch.cuda.device(model.device):
-        model.forward = replaying(model.forward)
-        try:
-            return model.generate(prompt, **options)
-        finally:
-            del model.forward  # its own bound method would be a cycle, and keep a deleted model on the GPU
-            if patched is not None:
-                model.forward = patched
+    return generate_with(model, cache, prompt, **options)
+
+
+def streaming_options(tokenizer: Any, write: Callable[[str], object], **sampling: float | None) -> dict[str, Any]:
+    """Return the keywords with which `generate` streams one completion to `write`.
+
+    A `sampling` setting of None is the generation config's. Temperature 0 is greedy whatever that says.
+    """
+    options: dict[str, Any] = {name: value for name, value in sampling.items() if value is not None}
+    if options.get("temperature", 1) < _GREEDY_BELOW:
+        options = {name: options[name] for name in options.keys() - _SAMPLING} | {"do_sample": False}
+    elif options.keys() & _SAMPLING:
+        options["do_sample"] = True
+    one = {"num_beams": 1, "num_return_sequences": 1, "penalty_alpha": 0}
+    return options | one | {"tokenizer": tokenizer, "streamer": _Streamer(tokenizer, write)}
 
 
 def stream(
     model: Any, tokenizer: Any, prompt: Tensor, max_new_tokens: int, temperature: float, write: Callable[[str], object]
 ) -> None:
-    """Stream one completion to `write`. Temperature 0 is greedy whatever the generation config; its stops apply."""
+    """Stream one completion to `write`. The stops of the model's generation config apply."""
     check_tokens(model, prompt)
-    options = {"do_sample": True, "temperature": temperature} if temperature >= _GREEDY_BELOW else {"do_sample": False}
-    options |= {"num_beams": 1, "num_return_sequences": 1, "penalty_alpha": 0, "tokenizer": tokenizer}
-    generate(model, prompt, max_new_tokens, streamer=_Streamer(tokenizer, write), **options)
+    generate(model, prompt, max_new_tokens, **streaming_options(tokenizer, write, temperature=temperature))

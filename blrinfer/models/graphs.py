@@ -4,34 +4,63 @@ A step launches hundreds of small kernels, and the host cannot do that as fast a
 costs about two steps, where torch.compile takes a minute, so it is worthwhile for all but the shortest answers.
 """
 
+import copy
+import threading
+import warnings
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
 from transformers.cache_utils import StaticCache, StaticLayer
 
-from blrinfer.compat import can_compile_fullgraph
+from blrinfer.compat import attention_implementation, can_compile_fullgraph
+from blrinfer.models.layers import cache_keyword
+from blrinfer.models.patching import OwnMethods, shallow_copy
+
+_ONE_CAPTURE = threading.RLock()  # a capture fails if another thread uses the GPU meanwhile
+_DEFAULT_NEW_TOKENS = 20  # transformers'
+# With these, `generate` has a cache or passes of its own, or keeps outputs that a replay would overwrite.
+_OWN_CACHE = ("cache", "past_key_values", "cache_implementation", "inputs_embeds", "custom_generate", "guidance_scale")
+_KEPT_OUTPUTS = ("output_attentions", "output_hidden_states")
 
 
 def _on_one_gpu(model: Any) -> bool:
     return model.device.type == "cuda" and len(set(getattr(model, "hf_device_map", {}).values())) <= 1
 
 
-def static_cache(model: Any, length: int) -> StaticCache | None:
-    """Return a KV cache with which the model's decode step can be captured, or None if it cannot be."""
-    config = model.config.get_text_config()
-    # These rotary embeddings, and sliding windows, choose a branch on the host from the position.
-    branches = any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope"))
-    has_experts = any("experts" in name for name, _ in model.named_modules())
-    if not _on_one_gpu(model) or branches or has_experts or not can_compile_fullgraph(model):
-        return None
+def _new_cache(model: Any, length: int) -> StaticCache:
     cache = StaticCache(config=model.config, max_cache_len=length)
     for number, layer in enumerate(cache.layers):
         if getattr(layer, "is_sliding", False) and layer.max_cache_len >= length:
             cache.layers[number] = StaticLayer(max_cache_len=length)
-    return cache if all(type(layer) is StaticLayer for layer in cache.layers) else None
+    return cache
+
+
+def obstacle(model: Any, length: int) -> str | None:
+    """Return why the model's decode steps cannot be captured up to this many tokens, or None if they can."""
+    config = model.config.get_text_config()
+    if not _on_one_gpu(model):
+        return "the model is not whole on one GPU"
+    # Each of the following chooses a branch on the host, from the position or from a tensor's values.
+    if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
+        return "the model's rotary embedding changes with the length"
+    if any("experts" in name for name, _ in model.named_modules()):
+        return "the model routes its tokens to experts"
+    if (attention := attention_implementation(config)) not in ("sdpa", "eager"):
+        return f"the model's attention is {attention}, not sdpa"
+    if model.config.is_encoder_decoder or not can_compile_fullgraph(model):
+        return f"a step of {type(model).__name__} cannot be captured"
+    if any(type(layer) is not StaticLayer for layer in _new_cache(model, length).layers):
+        return f"the model has a recurrent layer, or a sliding window of under {length} tokens"
+    return None
+
+
+def static_cache(model: Any, length: int) -> StaticCache | None:
+    """Return a KV cache with which the model's decode step can be captured, or None if it cannot be."""
+    return None if obstacle(model, length) else _new_cache(model, length)
 
 
 @cache
@@ -81,3 +110,48 @@ def replaying(forward: Callable[..., Any]) -> Callable[..., Any]:
         return output
 
     return step
+
+
+def generate_with(model: Any, cache: Any, /, *arguments: Any, **options: Any) -> Any:
+    """Call transformers' `generate` with this cache, or None. If `static_cache` made it, a graph runs the steps.
+
+    Each call captures its own graph, so none outlives a move of the weights or a change of adapter.
+    """
+    if cache is None:
+        return type(model).generate(model, *arguments, **options)
+    twin, options[cache_keyword(model)] = shallow_copy(model), cache
+    twin.generation_config = config = copy.copy(model.generation_config)
+    config.cache_implementation, config.disable_compile = None, True
+    if not isinstance(cache, StaticCache):
+        return twin.generate(*arguments, **options)
+    with _ONE_CAPTURE, torch.cuda.device(model.device):
+        twin.forward = replaying(model.forward)
+        return twin.generate(*arguments, **options)
+
+
+def _unsuitable(config: GenerationConfig, options: dict[str, Any]) -> str | None:
+    """Return why a call of `generate` with these settings and other keywords is not a plain loop of steps."""
+    if (mode := config.get_generation_mode(options.get("assistant_model"))) not in ("greedy_search", "sample"):
+        return f"the call asks for {mode.value.replace('_', ' ')}"
+    given = vars(config) | options
+    names = [name for name in _OWN_CACHE if given.get(name) is not None] + [*filter(given.get, _KEPT_OUTPUTS)]
+    names += ["use_cache=False"] * (config.use_cache is False) + ["no input_ids"] * (given["input_ids"] is None)
+    return f"the call has {names[0]}" if names else None
+
+
+class GraphDecoding(OwnMethods):
+    """The `generate` of a model that was loaded with `cuda_graphs=True`."""
+
+    NAMES = ("generate",)
+
+    def generate(self, inputs: Any = None, generation_config: Any = None, *arguments: Any, **options: Any) -> Any:
+        model, config = self.model, copy.deepcopy(generation_config or GenerationConfig())
+        config.update(**model.generation_config.to_dict() | {"cache_implementation": None}, defaults_only=True)
+        others, cache = {"input_ids": inputs} | config.update(**options), None
+        if (reason := _unsuitable(config, others)) is None:
+            length = others["input_ids"].shape[1] + (config.max_new_tokens or _DEFAULT_NEW_TOKENS)
+            length = length if config.max_new_tokens else max(length, config.max_length or 0)
+            reason, cache = obstacle(model, length), static_cache(model, length)
+        if reason is not None:
+            warnings.warn(f"decoding without a CUDA graph, because {reason}", stacklevel=2)
+        return generate_with(model, cache, inputs, generation_config, *arguments, **options)

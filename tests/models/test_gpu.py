@@ -55,6 +55,13 @@ def test_other_structures_generate_under_compile_and_in_a_graph(structure):
         assert relative_error(compiled, decode(model, 1, graph=False)().double()) < 1e-2
 
 
+def test_cuda_graphs_decode_a_padded_batch_as_plain_generate_does(checkpoint):
+    ours, plain = (blrinfer.load(checkpoint, device_map="cuda", cuda_graphs=graphs) for graphs in (True, False))
+    tokens = torch.tensor([[1, 1, 0, 8, 9], [0, 5, 6, 7, 8]], device="cuda")
+    options = {"attention_mask": (tokens != 1).long(), "pad_token_id": 1, "max_new_tokens": 12, "do_sample": False}
+    assert all(torch.equal(ours.generate(tokens, **options), plain.generate(tokens, **options)) for _ in range(2))
+
+
 def test_transformers_static_cache_under_its_own_compile(checkpoint):
     model = blrinfer.load(checkpoint, device_map="cuda", dtype=torch.float16)
     options = {"max_new_tokens": 8, "do_sample": False}

@@ -3,13 +3,20 @@
 As with the real one, no Python of the model runs again, so state that lives on the host goes stale and shows.
 """
 
+import copy
+import gc
+import threading
+import weakref
 from contextlib import contextmanager, nullcontext
 
+import peft
 import pytest
 import torch
+import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+import blrinfer
 from blrinfer.models import generation, graphs
 from tests import tiny
 
@@ -59,3 +66,84 @@ def test_replayed_steps_give_the_logits_of_a_whole_pass(name, monkeypatch):
     ours = generation.generate(model, prompt, 12, **options)
     assert Recording.replays == 10
     torch.testing.assert_close(torch.cat(ours.logits), model(ours.sequences[:, :-1]).logits[0, 3:])
+
+
+PADDED = {"input_ids": torch.tensor([[1, 1, 0, 8, 9], [0, 5, 6, 7, 8]]), "pad_token_id": 1}
+PADDED["attention_mask"] = (PADDED["input_ids"] != 1).long()
+
+
+@pytest.fixture
+def models(checkpoint, monkeypatch):
+    """The checkpoint as it loads with graphs, and without."""
+    record_graphs(monkeypatch)
+    return blrinfer.load(checkpoint, cuda_graphs=True), blrinfer.load(checkpoint)
+
+
+def seeded(model, **options):
+    torch.manual_seed(3)
+    return model.generate(**PADDED, eos_token_id=95, repetition_penalty=3.0, **{"max_new_tokens": 9} | options)
+
+
+@pytest.mark.filterwarnings("ignore:Using the model-agnostic default")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"do_sample": True, "top_k": 20, "num_return_sequences": 2},
+        {"max_new_tokens": None, "max_length": 27},
+        {"max_new_tokens": None},
+    ],
+)
+def test_generate_replays_padded_batches_again_and_again(models, options):
+    expected = seeded(models[1], **options)
+    assert all(torch.equal(seeded(models[0], **options), expected) for _ in range(2))
+    assert Recording.replays == 2 * (expected.shape[1] - 5 - 2)
+
+
+def test_a_pipeline_streams_from_a_thread(models):
+    tokenizer = tiny.tokenizer()
+    streamer = transformers.TextIteratorStreamer(tokenizer, skip_prompt=True, timeout=60)
+    ours, plain = (transformers.pipeline("text-generation", model, tokenizer=tokenizer) for model in models)
+    options = {"max_new_tokens": 9, "do_sample": False, "return_full_text": False}
+    threading.Thread(target=ours, args=("w1 w2",), kwargs=options | {"streamer": streamer}).start()
+    assert "".join(streamer).split() == plain("w1 w2", **options)[0]["generated_text"].split()
+    assert Recording.replays == 7
+
+
+def test_an_adapter_that_comes_later_is_in_the_graph(models):
+    before, config = seeded(models[0]), peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    ours, plain = (torch.manual_seed(0) and peft.get_peft_model(model, copy.copy(config)) for model in models)
+    assert torch.equal(after := seeded(ours), seeded(plain)) and not torch.equal(after, before)
+    assert Recording.replays == 14
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"num_beams": 2}, "beam search"),
+        ({"use_cache": False}, "use_cache=False"),
+        ({"output_hidden_states": True}, "output_hidden_states"),
+        ({"cache_implementation": "dynamic"}, "cache_implementation"),
+    ],
+)
+def test_a_call_that_cannot_be_replayed_says_why(models, options, cause):
+    with pytest.warns(UserWarning, match=f"without a CUDA graph, because .*{cause}"):
+        assert torch.equal(seeded(models[0], **options), seeded(models[1], **options))
+    assert Recording.replays == 0
+
+
+def test_on_a_cpu_it_says_so(checkpoint):
+    with pytest.warns(UserWarning, match="not whole on one GPU"):
+        assert blrinfer.load(checkpoint, cuda_graphs=True).generate(**PADDED, max_new_tokens=2).shape == (2, 7)
+
+
+def test_the_model_can_be_copied_and_is_freed_without_a_collection(checkpoint, monkeypatch):
+    record_graphs(monkeypatch)
+    twin = copy.deepcopy(model := blrinfer.load(checkpoint, cuda_graphs=True))
+    assert torch.equal(seeded(twin), seeded(model)) and twin.generate.__self__.model is twin
+    gc.disable()
+    try:
+        gone, model = weakref.ref(model), None
+        assert gone() is None
+    finally:
+        gc.enable()

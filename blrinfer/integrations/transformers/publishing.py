@@ -6,7 +6,6 @@ it does for every quantizer, push an empty card, and leave old weights on the hu
 
 import os
 import tempfile
-import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -22,17 +21,10 @@ from blrinfer.models.checkpoint.load import preprocessor_to_save
 from blrinfer.models.checkpoint.save import write_generation_config
 from blrinfer.models.checkpoint.verify import sort_headers
 from blrinfer.models.embeddings import QuantizedRows, restore_embeddings
+from blrinfer.models.patching import OwnMethods, shallow_copy
 
 _HUB_OPTIONS = ("repo_id", "private", "token", "revision", "create_pr", "commit_message", "commit_description")
-_METHODS = ("save_pretrained", "push_to_hub", "resize_token_embeddings")
 _PREPROCESSOR_FILES = ("*token*", "*vocab*", "merges.txt", "*.model", "*processor*", "*chat_template*")
-
-
-def _shallow_copy(model: Any) -> Any:
-    """Return a copy that shares the model's modules. `copy.copy` fails on a model that FSDP has sharded."""
-    shallow = object.__new__(type(model))
-    vars(shallow).update((name, value) for name, value in vars(model).items() if name not in _METHODS)
-    return shallow
 
 
 def _stored_preprocessor(model: Any) -> Any:
@@ -50,28 +42,18 @@ def _stored_preprocessor(model: Any) -> Any:
     return preprocessor_to_save(source) if found is None and Path(source).absolute() != folder else found
 
 
-class _Publisher:
-    """A model's own methods. They refer to it weakly, because with a cycle `del model` would free no memory."""
+class _Publisher(OwnMethods):
+    """A compressed model's methods. Their state is the tokenizer or image processor to save, or None."""
 
-    def __init__(self, model: Any, shallow: Any, preprocessor: Any) -> None:
-        # In `load(...).save_pretrained(...)` the model is gone before the call, and its shallow copy serves.
-        self._model, self._shallow, self._preprocessor = weakref.ref(model), shallow, preprocessor
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Publisher, (self.model, self._shallow, self._preprocessor)
-
-    @property
-    def model(self) -> Any:
-        model = self._model()
-        return self._shallow if model is None else model
+    NAMES = ("save_pretrained", "push_to_hub", "resize_token_embeddings")
 
     def _card(self, tags: Sequence[str] | str | None = None, **options: Any) -> str:
         tags = [*(self.model.model_tags or ()), *([tags] if isinstance(tags, str) else tags or ())]
         return card_text(self.model.config.quantization_config.report, tags=tags, **options)
 
     def _write(self, folder: Path, state_dict: Any = None, **options: Any) -> None:
-        model, preprocessor = self.model, self._preprocessor
-        (plain := _shallow_copy(model)).generation_config = GenerationConfig()  # transformers may refuse the model's
+        model, preprocessor = self.model, self.state
+        (plain := shallow_copy(model)).generation_config = GenerationConfig()  # transformers may refuse the model's
         if state_dict is not None:
             plain.state_dict = partial(dict, state_dict)
         type(model).save_pretrained(plain, folder, **options)
@@ -142,7 +124,4 @@ class _Publisher:
 
 def add_publishing(model: Any, preprocessor: Any = None) -> Any:
     """Replace the model's saving methods. `preprocessor`, a tokenizer or image processor, defaults to the source's."""
-    publisher = _Publisher(model, _shallow_copy(model), preprocessor)
-    for name in _METHODS:
-        setattr(model, name, getattr(publisher, name))
-    return model
+    return _Publisher.give_to(model, preprocessor)

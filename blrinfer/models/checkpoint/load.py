@@ -28,6 +28,7 @@ from blrinfer.models.checkpoint.sources import Source, opening
 from blrinfer.models.checkpoint.verify import check_shapes
 from blrinfer.models.devices import running_dtype
 from blrinfer.models.families import Family
+from blrinfer.models.graphs import GraphDecoding
 from blrinfer.models.streaming import StreamedModel, tower_paths
 
 NAMES = {"language": "a causal language model", "image": "an image classifier"}
@@ -99,12 +100,19 @@ def load_meta_model(source: Source) -> Any:
         return build_meta_model(config)
 
 
-def load(model: Source, *, like: nn.Module | None = None, **kwargs: Any) -> Any:
+def load(model: Source, *, like: nn.Module | None = None, cuda_graphs: bool = False, **kwargs: Any) -> Any:
     """Open a transformers model as the class that it was saved as, or a DiT, compressed or dense.
 
     Keywords go to transformers' `from_pretrained`: `device_map`, `dtype` and so on. For any other module, `like` is a
     dense one of its architecture, which is left as it is. That and a DiT take a folder, a `dtype` and one device.
+    With `cuda_graphs`, the model's `generate`, and so a pipeline, replays its decode steps from a CUDA graph.
     """
+    if cuda_graphs:
+        loaded = load(model, like=like, **kwargs)
+        if not hasattr(own := loaded[0] if kwargs.get("output_loading_info") else loaded, "generate"):
+            raise BlrinferError(f"cuda_graphs is for models that generate, and a {type(own).__name__} does not")
+        GraphDecoding.give_to(own)
+        return loaded
     if (config := module_config(model := os.path.expanduser(model))) is not None:
         if unknown := kwargs.keys() - {"device_map", "dtype"}:
             raise BlrinferError(f"{min(unknown)} is for transformers models, and {model} holds another module")
