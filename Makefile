@@ -2,15 +2,20 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+VLLM_VENV ?= .venv-vllm
 DEMO_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 # Python compiles the few modules that are imported, and must keep them. Compiling all at installation takes minutes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test lint demo
+.PHONY: test test-vllm lint demo
 
 test: $(VENV)/installed
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# vLLM fixes its own torch, so it has an environment of its own. That one has the oldest versions that are supported.
+test-vllm: $(VLLM_VENV)/installed
+	$(VLLM_VENV)/bin/pytest -q -n 2 --dist loadfile tests/vllm
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -29,4 +34,11 @@ $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet uv
 	$(BIN)/uv pip install --quiet --python $(VENV) --editable ".[dev]"
+	touch $@
+
+$(VLLM_VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VLLM_VENV)
+	$(VLLM_VENV)/bin/pip install --quiet uv
+	$(VLLM_VENV)/bin/uv pip install --quiet --python $(VLLM_VENV) --editable . \
+		vllm==0.26.0 transformers==5.17.0 hypothesis peft pytest pytest-xdist
 	touch $@
