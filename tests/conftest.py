@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from hypothesis import HealthCheck, settings
 
 import blrinfer
@@ -50,6 +51,15 @@ def checkpoint(dense_folder, tmp_path_factory):
     """The dense folder at keep 0.5. Tests that damage it take `copied`."""
     folder = tmp_path_factory.mktemp("compressed")
     blrinfer.compress(dense_folder, 0.5, **tiny.QUICK).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def instruct(checkpoint, tmp_path_factory):
+    """The checkpoint with a chat template. It never says a special token, so each answer is as long as it may be."""
+    folder = shutil.copytree(checkpoint, tmp_path_factory.mktemp("instruct") / "model")
+    tiny.tokenizer(tiny.CHAT_TEMPLATE).save_pretrained(folder)
+    transformers.GenerationConfig(eos_token_id=1, suppress_tokens=[0, 1, 2]).save_pretrained(folder)
     return folder
 
 

@@ -43,12 +43,18 @@ QUICK = {"samples": 16, "seq_len": 32, "device": "cpu", "progress": False}
 RUN = Run(memory_budget(HOST), SINGLE_PROCESS, scratch=None, progress=False)
 
 
-def tokenizer():
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ {'system': 'w90', 'user': 'w91', 'assistant': 'w92'}[m.role] }} {{ m.content }} "
+    "{% endfor %}{% if add_generation_prompt %}w92{% endif %}"
+)
+
+
+def tokenizer(chat_template=None):
     core = Tokenizer(models.WordLevel({word: n for n, word in enumerate(["<s>", "</s>", "<unk>", *WORDS])}, "<unk>"))
     core.pre_tokenizer, core.decoder = pre_tokenizers.WhitespaceSplit(), decoders.WordPiece()
     core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
     return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=core, bos_token="<s>", eos_token="</s>", unk_token="<unk>"
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", unk_token="<unk>", chat_template=chat_template
     )
 
 

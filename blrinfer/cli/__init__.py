@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from blrinfer.cli import converting, measuring, running
+from blrinfer.cli import chatting, converting, measuring, running, serving
 from blrinfer.cli.options import expanding_home
 from blrinfer.errors import BlrinferError, is_out_of_memory, on_command_line
 from blrinfer.progress import say
@@ -16,6 +16,8 @@ from blrinfer.progress import say
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command("compress")(converting.compress)
 app.command("generate")(running.generate)
+app.command("chat")(chatting.chat)
+app.command("serve")(serving.serve)
 app.command("eval")(measuring.evaluate)
 app.command("inspect")(running.inspect)
 app.command("recover")(converting.recover)

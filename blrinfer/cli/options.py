@@ -43,5 +43,6 @@ Cap = Annotated[
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint that is in the output folder.")]
 Seed = Annotated[int, typer.Option(help="Chooses the windows of text.")]
+SamplingSeed = Annotated[int | None, typer.Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")]
 Trust = Annotated[bool, typer.Option("--trust-remote-code", callback=_trust, help="Let the model run code of its own.")]
 Window = Annotated[int | None, typer.Option(help="Tokens in a window. Default: 1024 on a GPU, 512 on a CPU.")]

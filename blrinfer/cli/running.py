@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from blrinfer.cli.options import Adapter, Device, Json, Model, Trust
+from blrinfer.cli.options import Adapter, Device, Json, Model, SamplingSeed, Trust
 from blrinfer.cli.printing import table, write
 from blrinfer.errors import BlrinferError
 from blrinfer.sizes import size
@@ -19,7 +19,7 @@ def generate(
     max_new_tokens: Annotated[int, Option(min=1, help="The most tokens to generate.")] = 128,
     chat: Annotated[bool, Option("--chat", help="Put the prompt in the model's chat template.")] = False,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
-    seed: Annotated[int | None, Option(min=0, max=2**63 - 1, help="Makes sampling repeatable.")] = None,
+    seed: SamplingSeed = None,
     adapter: Adapter = None,
     device: Device = None,
     _: Trust = False,
