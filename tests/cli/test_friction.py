@@ -47,7 +47,7 @@ def test_a_dry_run_gives_its_time_in_that_unit(run, dense_folder, tmp_path, monk
 
 
 def test_the_forecast_grows_with_the_text_and_with_a_trellis_search(monkeypatch):
-    monkeypatch.setattr(forecast, "time_in_turn", lambda calls, *_, **__: dict.fromkeys(calls, 1))
+    monkeypatch.setattr(estimate, "time_in_turn", lambda calls, *_, **__: dict.fromkeys(calls, 1))
 
     def seconds(**options):
         config, model = Config(seq_len=32, **options), tiny.model()
