@@ -1,5 +1,6 @@
 """The compressed model as it grows, a block at a time. Its new tensors stay in the scratch folder."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,12 +12,14 @@ from blrinfer.converters.methods.pruning import NeuronOrder
 from blrinfer.converters.resume import Scratch
 from blrinfer.data.text import source_name
 from blrinfer.formats.codecs import FLOAT
+from blrinfer.formats.tlr import TLRLayout
+from blrinfer.formats.weight import Weight
 from blrinfer.models.checkpoint.card import source_metadata
 from blrinfer.models.checkpoint.load import commit_of
 from blrinfer.models.checkpoint.schema import FORMAT_VERSION, BlrinferConfig, apply_records, layer_records
 from blrinfer.models.checkpoint.summary import summarize, uncompressed
 from blrinfer.models.experts import experts_in
-from blrinfer.models.layers import target_towers, tensor_bytes
+from blrinfer.models.layers import as_stored, target_layers, target_towers, tensor_bytes
 from blrinfer.models.linear import CompressedLinear
 from blrinfer.models.streaming import StreamedModel
 
@@ -53,15 +56,32 @@ class Result:
 
     def load_block(self, index: int) -> Any:
         """Put a block that has been saved into the model, and return what the budget had to spare."""
-        saved = self._scratch.load(step := f"fit-{index}")
+        return self._load_step(f"fit-{index}")["spare"]
+
+    def _load_step(self, step: str) -> Any:
+        saved = self._scratch.load(step)
         apply_records(self.model.meta_model, *saved["records"])
         self._steps |= dict.fromkeys(saved["tensors"], step)
         self._reordered |= saved["records"][1]
-        return saved["spare"]
+        return saved
+
+    def _make_one_dense_tile(self) -> None:
+        """Store the first layer as a compressed one with the same values."""
+        name, dense = next(iter(target_layers(model := self.model.meta_model).items()))
+        path = next(path for path, module in model.named_modules() if module is dense)
+        height, width = (matrix := as_stored(dense, self._read(f"{path}.weight"))).shape
+        tile = TLRLayout((height,), (width,), ((width,),), ((width,),), alignment=math.gcd(width, 64))
+        weight = Weight.encode(tile, [matrix.T.flatten(), matrix.new_empty(0)])
+        tensors = CompressedLinear(weight, None).state_dict(prefix=f"{path}.")
+        self._scratch.save("tile", {"tensors": tensors, "records": ({name: weight.to_record()}, {})})
+        self._load_step("tile")
 
     def records(self, config: Config, figures: Mapping[str, Any]) -> BlrinferConfig:
         """Return the checkpoint's records, with a report that ends with these figures."""
         model, source = self.model.meta_model, self._source.meta_model
+        if self.embeddings == "int8" and not layer_records(model):
+            # Without blrinfer, transformers stops only at a compressed layer, and would take the codes for weights.
+            self._make_one_dense_tile()
         summary = summarize(model)
         report = {
             "source": getattr(source, "name_or_path", ""),

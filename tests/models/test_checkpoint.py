@@ -110,6 +110,18 @@ def test_loading_without_blrinfer_fails(checkpoint):
     assert result.returncode != 0 and "mismatch" in result.stderr.lower()
 
 
+@pytest.mark.parametrize("name", ["qwen2", "gpt2"])
+def test_quantized_embeddings_alone_do_not_load_without_blrinfer(name, tmp_path):
+    dense = tiny.model(name)
+    blrinfer.compress(dense, 1.0, embedding_dtype="int8", **tiny.QUICK).save_pretrained(tmp_path)
+    result = python(f"import transformers; transformers.AutoModelForCausalLM.from_pretrained({str(tmp_path)!r})")
+    assert result.returncode != 0 and "mismatch" in result.stderr.lower()
+    loaded = blrinfer.load(tmp_path)
+    dense.set_input_embeddings(loaded.get_input_embeddings())
+    dense.set_output_embeddings(loaded.get_output_embeddings())
+    torch.testing.assert_close(tiny.logits(loaded), tiny.logits(dense), rtol=0, atol=1e-5)
+
+
 @pytest.mark.parametrize("suffix", ["up_proj.outer", "up_proj.inner", "neuron_order", "norm.weight"])
 def test_missing_tensor(suffix, copied):
     tensors = load_file(copied / "model.safetensors")
