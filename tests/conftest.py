@@ -33,6 +33,10 @@ def pytest_collection_finish():
     gc.freeze()  # or every full collection walks the libraries' objects again
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports its objects as leaked
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

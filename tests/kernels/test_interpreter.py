@@ -7,6 +7,7 @@ They use float16, because the interpreter's bfloat16 dot is wrong.
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -50,6 +51,27 @@ def check(layout, tokens, config, bias=True):
 
 
 if os.environ.get("TRITON_INTERPRET") == "1":
+
+    @pytest.fixture(autouse=True)
+    def without_idle_work(monkeypatch):
+        """Halve the interpreter's time. It works out overflow checks that it drops, and patches itself at each call."""
+        from triton.runtime import interpreter
+
+        builder, patched = interpreter.interpreter_builder, set()
+        launch, patch = interpreter.GridExecutor.__call__, interpreter._patch_lang
+
+        def patch_once(function):
+            if function.__module__ not in patched:
+                patched.add(function.__module__)
+                return patch(function)
+
+        def launch_anew(*arguments, **options):
+            patched.clear()
+            return launch(*arguments, **options)
+
+        monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=builder.options.debug))
+        monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+        monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_anew)
 
     @pytest.mark.parametrize("name", SMALL)
     def test_prefill(name):
