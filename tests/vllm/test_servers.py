@@ -1,11 +1,13 @@
 """`blrinfer serve` with each engine, through the OpenAI client."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import openai
 import peft
 import psutil
 import pytest
+import torch
 
 import blrinfer
 from tests import servers, tiny
@@ -15,17 +17,18 @@ SMALL = ["--max-model-len=128", "--kv-cache-memory-bytes=4194304", "--gpu-memory
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("served")
-    blrinfer.compress(
-        tiny.model("qwen2"), 0.5, tokenizer=tiny.tokenizer(tiny.CHAT_TEMPLATE), **tiny.QUICK
-    ).save_pretrained(folder)
+    dense = tiny.model()
+    dense.config.tie_word_embeddings = False  # a random model with a tied head repeats one token
+    dense.lm_head.weight = torch.nn.Parameter(dense.lm_head.weight.detach().roll(1, 1))
+    compressed = blrinfer.compress(dense, 0.5, tokenizer=tiny.tokenizer(tiny.CHAT_TEMPLATE), **tiny.QUICK)
+    compressed.save_pretrained(folder := tmp_path_factory.mktemp("served"))
     return folder
 
 
 @pytest.fixture(scope="module")
 def adapter(tmp_path_factory):
     config = peft.LoraConfig(r=12, target_modules="all-linear", init_lora_weights=False)
-    peft.get_peft_model(tiny.model("qwen2"), config).save_pretrained(folder := tmp_path_factory.mktemp("adapter"))
+    peft.get_peft_model(tiny.model(), config).save_pretrained(folder := tmp_path_factory.mktemp("adapter"))
     return folder
 
 
@@ -58,15 +61,17 @@ def test_200_requests_at_once_leave_vllm_answering_and_its_memory_level(model, v
     (client, server), name = vllm, f"{model}-base"
 
     def request(number):
-        options = {"model": name, "prompt": [3 + number % 90] * 9, "extra_body": {"ignore_eos": True}}
-        if number % 5 == 0:
+        words = 200 if number % 5 == 0 else 9
+        messages = [{"role": "user", "content": f"w{number % 90} " * words}]
+        ask = partial(client.chat.completions.create, model=name, messages=messages, extra_body={"ignore_eos": True})
+        if words == 200:
             with pytest.raises(openai.BadRequestError, match="128"):
-                client.completions.create(**options | {"prompt": [3] * 200})
+                ask()
         elif number % 5 == 1:
-            with client.completions.create(**options, max_tokens=100, stream=True) as cancelled:
+            with ask(max_tokens=100, stream=True) as cancelled:
                 next(cancelled)
         else:
-            assert client.completions.create(**options, max_tokens=4).usage.completion_tokens == 4
+            assert ask(max_tokens=4).usage.completion_tokens == 4
 
     def memory_after_a_burst():
         with ThreadPoolExecutor(200) as threads:
@@ -75,6 +80,5 @@ def test_200_requests_at_once_leave_vllm_answering_and_its_memory_level(model, v
         return sum(process.memory_info().rss for process in (root, *root.children(recursive=True)))
 
     first, *_, last = (memory_after_a_burst() for _ in range(3))
-    print(f"resident memory: {first / 2**20:.0f} MiB, then {last / 2**20:.0f} MiB")
     assert last - first < 32 * 2**20
     servers.check_chat(client, name, servers.greedy_answer(blrinfer.load(model)))
