@@ -40,5 +40,5 @@ def bfloat16_pays(device: torch.device, hidden_size: int) -> bool:
 
 def running_dtype(stored: torch.dtype | None, device: torch.device) -> torch.dtype | None:
     """Return the dtype for inference: the stored one, or float32 on a CPU that would have to emulate that."""
-    native = stored == torch.bfloat16 and has_bfloat16(device)
-    return torch.float32 if device.type == "cpu" and not native else stored
+    native = device.type != "cpu" or (stored == torch.bfloat16 and has_bfloat16(device))
+    return stored if native else torch.float32
