@@ -77,7 +77,7 @@ def test_a_checkpoints_damaged_config_is_named(run, copied, tmp_path):
 
 @pytest.mark.filterwarnings("default")
 def test_tensors_that_are_left_out_are_named(run, source, tmp_path):
-    enough = ("--samples", 64, "--seq-len", 128)  # to hold out a text that tells the loss
+    enough = ("--samples", 64, "--seq-len", 128, "--keep", 1)  # to hold out a text that tells the loss
     assert "warning" not in run("compress", source, "-o", tmp_path / "whole", *FLAGS, *enough)[2]
     change(source, {"config.json": {"num_hidden_layers": 1}})
     code, _, err = run("compress", source, "-o", tmp_path / "part", *FLAGS)

@@ -132,7 +132,7 @@ def test_any_compressed_product_meets_its_tolerance(product, tol, diagonal):
 def test_a_compressed_product_has_low_ranks_and_never_holds_more_than_a_tile():
     points = torch.linspace(0, 1, 1024).double()
     kernel = torch.exp(-(points[:, None] - points).abs() / 0.1)
-    a = TLRMatrix.from_dense(kernel, 64, tol=1e-10, dense_diagonal=True)
+    a = TLRMatrix.from_dense(kernel, 128, tol=1e-10, dense_diagonal=True)
     with torch.profiler.profile(profile_memory=True) as profile:
         result = blrinfer.gemm_compressed(a, a, tol=1e-8, dense_diagonal=True)
     assert max(event.self_cpu_memory_usage for event in profile.events()) <= kernel.nbytes / 8
