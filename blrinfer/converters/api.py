@@ -16,9 +16,10 @@ from blrinfer.converters.job import Job
 from blrinfer.data.sources import local_text
 from blrinfer.distributed import process_group
 from blrinfer.errors import BlrinferError
+from blrinfer.integrations.peft.bases import resolved
 from blrinfer.models.checkpoint.extras import source_weights
 from blrinfer.models.checkpoint.folder import check_destination
-from blrinfer.models.checkpoint.load import pinned, trusting
+from blrinfer.models.checkpoint.load import trusting
 from blrinfer.models.checkpoint.sources import Source
 from blrinfer.models.devices import pick_device
 from blrinfer.models.examples import Example
@@ -56,7 +57,7 @@ def compress(
     """Compress a model, and return the result as a new one with a `save_pretrained`. The source is not changed.
 
     Args:
-        model: A hub id, a folder or a module.
+        model: A hub id, a folder or a module. A stored LoRA adapter is merged into the base that it names.
         keep: The share of the blocks' linear weights to store, as 0.8 or "80%": by default 0.8.
         bits: What those layers may store for each of their weights, from 1 to 16. Each tile's rank and precision are
             then chosen together, and keep has no default: it is a cap on the arithmetic.
@@ -127,8 +128,8 @@ def compress(
         tensor_parallel=_whole(tensor_parallel, "tensor_parallel"),
     )
     memory = memory_budget(pick_device(device), parse_size(max_gpu_memory, "max_gpu_memory"))
-    with trusting(trust_remote_code), pinned(model, revision):
-        return Job(model, config, memory, tokenizer, example_inputs).to_memory(scratch_dir, progress)
+    with trusting(trust_remote_code), resolved(model, revision) as (base, adapter):
+        return Job(base, config, memory, tokenizer, example_inputs, adapter=adapter).to_memory(scratch_dir, progress)
 
 
 def _whole(number: Any, name: str) -> int:
@@ -155,9 +156,11 @@ def compress_to(
     A dry run makes the same checks, and returns estimates.
     """
     check_destination(output, overwrite, source=source, text=local_text(config.calibration), images=config.images)
-    with pinned(source, revision), process_group(pick_device(device)) as (processes, where):
-        config_only = dry_run and Path(source).is_dir() and not source_weights(Path(source))
-        job = Job(source, config, memory_budget(where, cap), processes=processes, config_only=config_only)
+    with resolved(source, revision) as (base, adapter), process_group(pick_device(device)) as (processes, where):
+        check_destination(output, overwrite, source=base)
+        config_only = dry_run and Path(base).is_dir() and not source_weights(Path(base))
+        memory = memory_budget(where, cap)
+        job = Job(base, config, memory, processes=processes, config_only=config_only, adapter=adapter)
         if not dry_run:
             return job.to_folder(output, scratch_dir, overwrite, progress)
         job.rehearse(output, scratch_dir)

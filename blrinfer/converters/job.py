@@ -25,15 +25,25 @@ from blrinfer.converters.verdict import warn_of_quality
 from blrinfer.data.sources import pieces
 from blrinfer.distributed import SINGLE_PROCESS, ProcessGroup
 from blrinfer.errors import BlrinferError, option
+from blrinfer.integrations.peft.adapters import merged
+from blrinfer.integrations.peft.bases import Adapter
 from blrinfer.integrations.transformers.plugin import publishable
 from blrinfer.models.adapter.rehearsal import stand_in
 from blrinfer.models.checkpoint.card import card_text
 from blrinfer.models.checkpoint.extras import Extras, folder_of, source_weights
-from blrinfer.models.checkpoint.load import commit_of, load_complete, load_preprocessor, load_processor, open_streamed
+from blrinfer.models.checkpoint.load import (
+    commit_of,
+    load_as_dense,
+    load_meta_model,
+    load_preprocessor,
+    load_processor,
+    open_streamed,
+)
 from blrinfer.models.checkpoint.modules import as_compressed
 from blrinfer.models.checkpoint.save import check_savable, save, save_streamed
+from blrinfer.models.checkpoint.schema import WIDENED, quantization_method
 from blrinfer.models.families import modality_of
-from blrinfer.models.layers import target_towers, tensor_bytes
+from blrinfer.models.layers import named_tensors, target_towers, tensor_bytes
 from blrinfer.models.memory import HOST, LIBRARY_BYTES, MemoryBudget
 from blrinfer.models.streaming import StreamedModel
 from blrinfer.sizes import size
@@ -42,7 +52,8 @@ from blrinfer.sizes import size
 class Job:
     """Making one checks the source and the options, before any weight of a transformers model is downloaded.
 
-    With `config_only`, as in a dry run, a folder needs no more than its config.
+    With `config_only`, as in a dry run, a folder needs no more than its config. An `adapter` is merged into the
+    source as that is read.
     """
 
     @torch.inference_mode(False)
@@ -55,12 +66,17 @@ class Job:
         examples: Any = None,
         processes: ProcessGroup = SINGLE_PROCESS,
         config_only: bool = False,
+        adapter: Adapter | None = None,
     ) -> None:
-        self.source, self.memory, self.processes = source, memory, processes
+        self.source, self.adapter, self.memory, self.processes = source, adapter, memory, processes
         self.in_memory, model = check_source(source, config)
         kind = task_type(model, config, examples)
         self.meta_model, is_language = model, issubclass(kind, LanguageModeling)
         self.plan = plan_conversion(model, config, memory, processes.size, is_language)
+        if adapter is not None:
+            self._try_adapter(adapter)
+            if preprocessor is None and (config.images is None or any(adapter.folder.glob("*processor*"))):
+                preprocessor = adapter.preprocessor()
         self._folder, given = None, preprocessor
         if name := isinstance(model, PreTrainedModel) and model.name_or_path:
             stored = self.in_memory is None
@@ -86,10 +102,19 @@ class Job:
             self.plan = plan_conversion(model, config, memory, processes.size, is_language)
         self.task = kind(config, preprocessor, examples)
 
+    def _try_adapter(self, adapter: Adapter) -> None:
+        """Refuse an adapter that does not fit, by merging it into a base whose weights have no values."""
+        if self.in_memory is not None:
+            raise BlrinferError(f"{adapter.name} is an adapter of a model that transformers does not load")
+        tensors = named_tensors(model := load_meta_model(self.source))
+        blank = {name: torch.zeros((), dtype=own.dtype).expand_as(own) for name, own in tensors.items()}
+        merged(StreamedModel(model, blank.__getitem__), adapter.folder)
+
     def _add_tensors(self, loaded: Any) -> None:
         """Find what the source's files hold beyond the model that was loaded from them."""
         assert self._folder is not None
-        self.extras = self.extras.with_tensors(self._folder, loaded)
+        widened = quantization_method(self.meta_model.config) in WIDENED
+        self.extras = self.extras.with_tensors(self._folder, loaded, widened)
         check_savable(loaded.config)
 
     @torch.no_grad()
@@ -100,7 +125,7 @@ class Job:
         scratch = Scratch(next(path for path in (folder, *folder.parents) if path.exists()), self.processes)
         scratch.require(self.plan.scratch_bytes)
         if self.in_memory is None and source_weights(Path(self.source)):
-            self._add_tensors(load_complete(self.source, device_map="meta"))
+            self._add_tensors(load_as_dense(self.source, device_map="meta"))
             bytes_for_layers(self.meta_model, self.extras.nbytes, self.task.config)
         run = Run(MemoryBudget(HOST, self.memory.bytes), self.processes, scratch, progress=False)
         self.task.rehearse(run, self.in_memory or stand_in(self.meta_model), self.plan)
@@ -111,7 +136,12 @@ class Job:
         commit = commit_of(self.source) if stored else None
         model = [str(self.source), fingerprint(str(self.source)), commit] if stored else fingerprint(self.source)
         inputs = [fingerprint(config.calibration), fingerprint(config.images), fingerprint([self.task.examples])]
-        return asdict(config) | {"model": model, "calibration data": inputs, "device type": self.memory.device.type}
+        adapter = {} if self.adapter is None else {"adapter": fingerprint(str(self.adapter.folder))}
+        return (
+            adapter
+            | asdict(config)
+            | {"model": model, "calibration data": inputs, "device type": self.memory.device.type}
+        )
 
     @contextmanager
     def _converted(self, folder: Path, identity: dict[str, Any], progress: bool) -> Iterator[tuple[StreamedModel, Any]]:
@@ -121,10 +151,14 @@ class Job:
             if (dense := self.in_memory) is None:
                 dense = stack.enter_context(open_streamed(self.source, scratch.folder))
                 self._add_tensors(dense.meta_model)
+                dense = dense if self.adapter is None else merged(dense, self.adapter.folder)
                 dense = prepared(dense, list(target_towers(self.meta_model)))
             plan = self.plan._replace(extra_bytes=self.extras.nbytes if self.task.config.counts_bytes else 0)
             model, records = convert(Run(self.memory, self.processes, scratch, progress), self.task, dense, plan)
             records.carry(list(self.extras.unused), self.extras.tensor_bytes)
+            if (adapter := self.adapter) is not None:  # `recover` must not take the base for the teacher
+                base = {key: records.report[key] for key in ("source", "revision")}
+                records.report |= {"source": adapter.name, "revision": adapter.commit, "base": base}
             if model.config is not None:
                 model.config.quantization_config = records
             if self.processes.is_main:

@@ -15,6 +15,7 @@ from blrinfer.data.text import window_length
 from blrinfer.errors import BlrinferError, option
 from blrinfer.eval.perplexity import least_bytes
 from blrinfer.eval.scores import ROWS_AT_ONCE
+from blrinfer.models.checkpoint.schema import WIDENED, quantization_method
 from blrinfer.models.devices import bfloat16_pays
 from blrinfer.models.experts import experts_in
 from blrinfer.models.footprint import Footprint, footprint
@@ -142,8 +143,11 @@ def plan_conversion(model: Any, config: Config, memory: MemoryBudget, processes:
     dense_bytes = sum(weight.nbytes for weight in weights)
     fitted = min(stored * config.codecs[0].bytes_per_value(dense_bytes // linear), bytes_for_layers(model, 0, config))
     output = tensor_bytes(model) - embedding_savings(model, config) - int(dense_bytes - fitted)
+    # transformers stacks a source's experts on disk, and widens there the blocks of one in FP8 or MXFP4.
+    widened = quantization_method(getattr(model, "config", None)) in WIDENED
+    copied = dense_bytes if widened else sum(map(tensor_bytes, experts_in(model).values()))
     if not on_text:
-        return Plan(config.samples or (32 if memory.device.type == "cpu" else 256), output, int(fitted))
+        return Plan(config.samples or (32 if memory.device.type == "cpu" else 256), output, int(fitted) + copied)
 
     device, size = memory.device, footprint(model, memory.device)
     on_cpu, itemsize = device.type == "cpu", 2 if bfloat16_pays(device, size.hidden) else 4
@@ -176,7 +180,7 @@ def plan_conversion(model: Any, config: Config, memory: MemoryBudget, processes:
         if seconds > _MOST_SAMPLING_SECONDS or sampling.length < min(length, _HARMLESS_TEXT):
             seconds, sampling = sampling_in(memory.bytes - taken, size.blocks)
 
-    # A block's gradients make way for its fitted layers. transformers stacks a source's experts on disk.
+    # A block's gradients make way for its fitted layers.
     gradients = (size.blocks + 2) * count * length * size.hidden * itemsize
-    scratch = int(max(gradients, fitted) + 2 * size.block_bytes + sum(map(tensor_bytes, experts_in(model).values())))
+    scratch = int(max(gradients, fitted) + 2 * size.block_bytes + copied)
     return Plan(count, output, scratch, held_out, length, least, home, sampling, seconds)

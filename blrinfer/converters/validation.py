@@ -12,7 +12,7 @@ from blrinfer.converters.config import Config
 from blrinfer.errors import BlrinferError, option
 from blrinfer.models.checkpoint.load import load_complete, load_config, load_meta_model
 from blrinfer.models.checkpoint.modules import module_config
-from blrinfer.models.checkpoint.schema import METHOD, quantization_method
+from blrinfer.models.checkpoint.schema import METHOD, WIDENED, quantization_method
 from blrinfer.models.checkpoint.sources import MERGE_ADAPTER
 from blrinfer.models.experts import split_experts
 from blrinfer.models.layers import (
@@ -52,9 +52,12 @@ def check_source(source: Any, config: Config) -> tuple[StreamedModel | None, Any
         source = load_complete(source)  # only transformers' models can be read a block at a time
     given = isinstance(source, nn.Module)
     method = quantization_method(getattr(source, "config", None) if given else load_config(source))
-    if method or (given and compressed_layers(source)):
+    if (method and (given or method not in WIDENED)) or (given and compressed_layers(source)):
         done = "compressed" if method in (METHOD, None) else f"quantized with {method}"
-        raise BlrinferError(f"the model is already {done}; compress the dense model that it was made from")
+        instead = (
+            "pass its folder or its hub id" if method in WIDENED else "compress the dense model that it was made from"
+        )
+        raise BlrinferError(f"the model is already {done}; {instead}")
     # With peft, transformers would save the adapter in place of the result. Without it, it ignores the adapter.
     adapted = given and any(type(module).__module__.startswith("peft.") for module in source.modules())
     if adapted or (not given and Path(source, "adapter_config.json").exists()):

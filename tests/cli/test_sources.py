@@ -36,7 +36,7 @@ def change(folder, files):
         ({"config.json": {"hidden_act": "newlu"}}, "newlu"),
         ({"config.json": {"dtype": "float7"}}, "float7"),
         ({"config.json": {"output_attentions": True}}, "output_attentions"),
-        ({"config.json": None, "adapter_config.json": "{}"}, "merge_and_unload"),
+        ({"config.json": None, "adapter_config.json": "{}"}, "has no adapter_model.safetensors"),
         ({"adapter_config.json": "{}"}, "merge_and_unload"),
         ({"generation_config.json": '{"eos_token_id": [1, 5],}'}, "generation_config.json is not JSON"),
         ({"tokenizer.json": "{}"}, "cannot load the tokenizer"),

@@ -106,4 +106,7 @@ def merged(dense: StreamedModel, folder: Folder) -> StreamedModel:
         weight = dense.read(name)
         return weight.float() + updates[name].get_delta_weight("default") if name in updates else weight
 
-    return StreamedModel(copy_module(result, lambda _, tensor: tensor.to("meta")), read)
+    def outside_blocks(name: str, tensor: Tensor) -> Tensor:
+        return tensors[name].to(tensor.dtype) if dense.index_of(name) is None else tensor.to("meta")
+
+    return StreamedModel(copy_module(result, outside_blocks), read)

@@ -1,6 +1,7 @@
 """What a checkpoint carries over from its source unchanged: the other files, and tensors that the model ignores."""
 
 import json
+import re
 import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Mapping
@@ -30,6 +31,8 @@ _WEIGHTS = [*(f"*.{suffix}" for suffix in _FORMATS.split()), "*.index.json"]
 _PRIVATE = [".*", "*.env", "*.jsonl", "*.parquet", "*.arrow", "*.log", "runs", "wandb", "__pycache__", "*.unfinished"]
 _REWRITTEN = ("config.json", "generation_config.json", "adapter_config.json", CARD, MANIFEST)
 _TOKENIZER = ["*token*", "vocab*", "merges.txt", "*.model", "*chat_template*"]
+# What a source in FP8 or MXFP4 stores for a weight, beside that weight or in its place. Loading uses them up.
+_CODES = re.compile(r"(.+)(?:_scale_inv|_blocks|_scales)|(.+\.)(?:activation_scale|input_scale|scale|qscale_\w+)")
 _BYTES_A_NAME = 100  # that a header or an index takes beside the name itself
 
 
@@ -112,8 +115,8 @@ class Extras:
             files = {name: file for name, file in files.items() if not _matches(name, _TOKENIZER)}
         return cls(files, preprocessor)
 
-    def with_tensors(self, folder: Path, model: Any) -> "Extras":
-        """Compare the folder's weight files with the model that was loaded from them.
+    def with_tensors(self, folder: Path, model: Any, widened: bool = False) -> "Extras":
+        """Compare the folder's weight files with the model that was loaded from them, and perhaps `widened`.
 
         transformers' own list of unused tensors would not do: it hides some, such as multi-token prediction heads.
         """
@@ -125,7 +128,10 @@ class Extras:
         for file in source_weights(folder):
             for name, tensor in read_weight_file(file).items():  # which maps it, and reads nothing
                 if (short := name.removeprefix(prefix)) not in known:
-                    found.unused[name] = tensor
+                    if not (widened and (code := _CODES.fullmatch(short)) and (code[1] or f"{code[2]}weight") in known):
+                        found.unused[name] = tensor
+                elif widened and tensor.itemsize == 1:
+                    continue
                 elif {tensor.dtype, known[short].dtype} != {model.dtype} and tensor.is_floating_point():
                     found.recast[short] = tensor
                     found.growth += max(0, tensor.nbytes - others[short].nbytes) if short in others else 0

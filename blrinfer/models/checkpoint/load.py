@@ -24,6 +24,7 @@ from blrinfer.errors import BlrinferError, CheckpointError, explained, option
 from blrinfer.models.checkpoint.classes import model_class, stored_family, stored_modality
 from blrinfer.models.checkpoint.extras import Extras, folder_of
 from blrinfer.models.checkpoint.modules import load_module, module_config
+from blrinfer.models.checkpoint.schema import WIDENED, quantization_method
 from blrinfer.models.checkpoint.sources import Source, opening
 from blrinfer.models.checkpoint.verify import check_shapes
 from blrinfer.models.devices import running_dtype
@@ -156,6 +157,14 @@ def load_complete(source: Source, **kwargs: Any) -> Any:
     return model
 
 
+def load_as_dense(source: Source, **kwargs: Any) -> Any:
+    """Load a model whose weights may be stored in FP8 or MXFP4. transformers widens those one at a time."""
+    if quantization_method(config := load_config(source)) not in WIDENED:
+        return load_complete(source, **kwargs)
+    config.quantization_config = dict(config.quantization_config) | {"dequantize": True}
+    return load_complete(source, config=config, **kwargs)
+
+
 def require(source: Source, family: Family) -> Any:
     """Return a model's config, or raise an error if the model is of another family."""
     if module_config(source) is not None or stored_family(config := load_config(source)) != family:
@@ -251,11 +260,11 @@ def _silenced_logger(name: str) -> Iterator[None]:
 
 @contextmanager
 def open_streamed(source: Source, scratch: Path | None = None) -> Iterator[StreamedModel]:
-    """Open a model with its blocks left on disk. Weights that transformers rearranges pass through `scratch`."""
+    """Open a model with its blocks left on disk. Weights that transformers rearranges or widens go to `scratch`."""
     with tempfile.TemporaryDirectory(prefix="rearranged-", dir=scratch) as folder:
         device_map = _blocks_on_disk(load_meta_model(source))
         with _silenced_logger("accelerate.big_modeling"):  # it warns that weights are on disk
-            model = load_complete(source, device_map=device_map, offload_folder=folder)
+            model = load_as_dense(source, device_map=device_map, offload_folder=folder)
         weights = offloaded_weights(model)
         on_disk = {name: tensor for name, tensor in model.named_parameters() if tensor.is_meta}
         check_shapes(on_disk, {name: tuple(weights[name].shape) for name in on_disk if name in weights.index})

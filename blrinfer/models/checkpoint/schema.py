@@ -28,6 +28,7 @@ from blrinfer.models.layers import (
 from blrinfer.models.linear import CompressedLinear
 
 METHOD = "blrinfer"
+WIDENED = ("fp8", "mxfp4")  # the methods of other quantizers whose models are read as dense ones
 FORMAT_VERSION = 1
 _UPGRADE = "which this release of blrinfer does not know; upgrade blrinfer"
 
