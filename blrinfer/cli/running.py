@@ -18,6 +18,9 @@ def generate(
     prompt: Annotated[str, Option(help="The text to continue, or with --chat the user's message.")],
     max_new_tokens: Annotated[int, Option(min=1, help="The most tokens to generate.")] = 128,
     chat: Annotated[bool, Option("--chat", help="Put the prompt in the model's chat template.")] = False,
+    image: Annotated[
+        list[Path] | None, Option(metavar="FILE", help="An image for a vision-language model. It implies --chat.")
+    ] = None,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
     seed: SamplingSeed = None,
     adapter: Adapter = None,
@@ -29,17 +32,21 @@ def generate(
         raise BlrinferError(f"--temperature must be 0 or more, and {temperature:g} was given")
     import torch
 
+    from blrinfer.data.images import read_image
     from blrinfer.integrations.peft.adapters import with_adapter
     from blrinfer.models import generation
-    from blrinfer.models.checkpoint.load import load_to_run, load_tokenizer
+    from blrinfer.models.checkpoint.load import load_processor, load_to_run, load_tokenizer
     from blrinfer.models.devices import pick_device
 
     target, tokenizer = pick_device(device), load_tokenizer(model)
-    tokens = generation.prompt_tokens(tokenizer, prompt, chat)
+    if image:
+        inputs = generation.image_prompt(load_processor(model), prompt, [read_image(own.expanduser()) for own in image])
+    else:
+        inputs = {"input_ids": generation.prompt_tokens(tokenizer, prompt, chat)}
     loaded = with_adapter(load_to_run(model, target), adapter)
     if seed is not None:
         torch.manual_seed(seed)
-    generation.stream(loaded, tokenizer, tokens, max_new_tokens, temperature, write)
+    generation.stream(loaded, tokenizer, inputs.pop("input_ids"), max_new_tokens, temperature, write, **inputs)
     print()
 
 

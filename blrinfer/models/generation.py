@@ -1,6 +1,7 @@
 """Generating text from a prompt, and streaming it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from transformers import TextStreamer
 
 from blrinfer.errors import BlrinferError, explained, option
+from blrinfer.models.examples import call
 from blrinfer.models.graphs import generate_with, static_cache
 from blrinfer.models.layers import check_tokens, context_length
 
@@ -51,6 +53,14 @@ def prompt_tokens(tokenizer: Any, prompt: str, chat: bool) -> Tensor:
     return chat_tokens(tokenizer, [{"role": "user", "content": prompt}]) if chat else _tokens(tokenizer, prompt)
 
 
+def image_prompt(processor: Any, prompt: str, images: Sequence[Any]) -> dict[str, Tensor]:
+    """Return a vision-language model's inputs for one message of a user: the images, and then the text."""
+    content = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": prompt}]
+    options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    with explained("the model's processor refuses the message"):
+        return dict(processor.apply_chat_template([{"role": "user", "content": content}], **options))
+
+
 def generate(model: Any, prompt: Tensor, max_new_tokens: int, **options: Any) -> Tensor:
     """Call the model's `generate` on unpadded prompts, decoding from a CUDA graph where possible."""
     prompt, length, limit = (prompt.to(model.device), prompt.shape[1] + max_new_tokens, context_length(model.config))
@@ -60,7 +70,8 @@ def generate(model: Any, prompt: Tensor, max_new_tokens: int, **options: Any) ->
             f"{limit}; shorten the prompt or lower {option('max_new_tokens')}"
         )
     options |= {"attention_mask": torch.ones_like(prompt), "max_new_tokens": max_new_tokens}
-    cache = static_cache(model, length) if max_new_tokens >= _MIN_TOKENS_FOR_GRAPH else None
+    replays = max_new_tokens >= _MIN_TOKENS_FOR_GRAPH and "pixel_values" not in options
+    cache = static_cache(model, length) if replays else None
     return generate_with(model, cache, prompt, **options)
 
 
@@ -79,8 +90,18 @@ def streaming_options(tokenizer: Any, write: Callable[[str], object], **sampling
 
 
 def stream(
-    model: Any, tokenizer: Any, prompt: Tensor, max_new_tokens: int, temperature: float, write: Callable[[str], object]
+    model: Any,
+    tokenizer: Any,
+    prompt: Tensor,
+    max_new_tokens: int,
+    temperature: float,
+    write: Callable[[str], object],
+    **inputs: Any,
 ) -> None:
-    """Stream one completion to `write`. The stops of the model's generation config apply."""
+    """Stream one completion to `write`. The stops of the model's generation config apply.
+
+    `inputs` are what a processor gives beside the prompt's tokens, such as the pixels of images.
+    """
     check_tokens(model, prompt)
-    generate(model, prompt, max_new_tokens, **streaming_options(tokenizer, write, temperature=temperature))
+    options = streaming_options(tokenizer, write, temperature=temperature)
+    call(partial(generate, model, prompt, max_new_tokens, **options), inputs, model.device, model.dtype)

@@ -14,6 +14,7 @@ from blrinfer.data.images import list_images, read_image
 from blrinfer.data.text import window_length
 from blrinfer.errors import BlrinferError, option
 from blrinfer.models.examples import call
+from blrinfer.models.generation import image_prompt
 from blrinfer.models.layers import context_length
 
 _PASSAGE_TOKENS = 512
@@ -80,9 +81,7 @@ def generated(model: Any, batch: Batch, seed: int, most: int, least: int | None 
 
 def captioned(model: Any, processor: Any, path: Path, seed: int, length: int) -> Batch:
     """Return a chat in which the model describes an image. Only the description's logits are asked for."""
-    content = [{"type": "image", "image": read_image(path)}, {"type": "text", "text": _PROMPTS[seed % len(_PROMPTS)]}]
-    options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
-    batch = dict(processor.apply_chat_template([{"role": "user", "content": content}], **options))
+    batch: Batch = image_prompt(processor, _PROMPTS[seed % len(_PROMPTS)], [read_image(path)])
     tokens, prompt = generated(model, batch, seed, length)[:, :-1], batch.pop("input_ids")
     added = tokens.shape[1] - prompt.shape[1]
     for name, value in batch.items():
