@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from blrinfer.cli.options import Adapter, Cap, Checkpoint, Device, Json, Model, Overwrite, Seed, Trust, Window
-from blrinfer.cli.printing import grouped, quality_rows, share_rows, table
+from blrinfer.cli.printing import grouped, quality_rows, running_rows, share_rows, table
 from blrinfer.progress import say
 from blrinfer.sizes import duration, parse_share, parse_size, size
 
@@ -51,6 +51,10 @@ def compress(
     max_size: Annotated[
         str | None, Option(metavar="SIZE", help="Make the best model whose files fit, such as 5GB.")
     ] = None,
+    fit_gpu: Annotated[
+        str | None, Option(metavar="SIZE", help="Make the best model that runs on a card of this size, such as 12GB.")
+    ] = None,
+    context: Annotated[int | None, Option(help="The tokens that are to fit that card. Default: 8192.")] = None,
     tensor_parallel: Annotated[int, Option(help="Cut tiles at the shards of this many GPUs, for serving.")] = 1,
     max_gpu_memory: Cap = None,
     scratch_dir: Annotated[
@@ -73,6 +77,8 @@ def compress(
         "factor_dtype": factor_dtype,
         "embedding_dtype": embedding_dtype,
         "max_size": parse_size(max_size, "--max-size"),
+        "fit_gpu": parse_size(fit_gpu, "--fit-gpu"),
+        "context": context,
     }
     config = Config.from_options(share, structure, grid, recipe, **windows, **sizes, tensor_parallel=tensor_parallel)
     output = output or Path(f"{Path(model).resolve().name}-blr")
@@ -85,7 +91,7 @@ def compress(
         _print_estimate(report, config)
     else:
         _print_report(output, report)
-    if all(flag is None for flag in (keep, bits, max_size, recipe)) and factor_dtype == "auto":
+    if all(flag is None for flag in (keep, bits, max_size, fit_gpu, recipe)) and factor_dtype == "auto":
         say("No size was given, so keep is 0.8. To save memory, try --bits 4: a quarter of 16-bit weights' bytes.")
 
 
@@ -93,7 +99,7 @@ def _print_estimate(found: dict[str, Any], config: Any) -> None:
     on_device, planned = found["device_bytes"], [("Memory and time", "planned only for a language model on text")]
     if found["seconds"] is not None:
         planned = [
-            ("GPU memory", "none, on the CPU" if on_device is None else f"{size(on_device)} at the least"),
+            ("GPU to convert", "none, on the CPU" if on_device is None else f"{size(on_device)} at the least"),
             ("Host memory", f"about {size(found['host_bytes'])}"),
             ("Time", f"roughly {duration(found['seconds'])} on {found['device']}, the download aside"),
         ]
@@ -102,6 +108,7 @@ def _print_estimate(found: dict[str, Any], config: Any) -> None:
             *share_rows(found, "at most " * config.counts_bytes),
             ("Embeddings", found["embedding_dtype"]),
             ("Size", f"{size(found['dense_bytes'])} -> {size(found['bytes'])}, embeddings included"),
+            *running_rows(found["running"]),
             ("Scratch disk", size(found["scratch_bytes"])),
             *planned,
         ]
@@ -124,6 +131,7 @@ def _print_report(output: Path, report: dict[str, Any]) -> None:
             *share_rows(report),
             ("Embeddings", report["embedding_dtype"]),
             ("Size", f"{size(before)} -> {size(after)} ({after / before:.1%}), embeddings included"),
+            *running_rows(report.get("running")),
             ("Uncompressed", grouped(report["uncompressed"])),
             *rows,
         ]

@@ -7,6 +7,7 @@ from itertools import accumulate
 from typing import Any
 
 from blrinfer.progress import printable
+from blrinfer.sizes import size
 
 _LINE = 70  # characters of names
 _METRICS = (
@@ -51,6 +52,17 @@ def share_rows(report: Mapping[str, Any], prefix: str = "") -> list[tuple[str, s
     return [
         ("Keep", f"{prefix}{report['keep']:.4f} of the blocks' linear weights"),
         ("Bits", f"{prefix}{report['bits']:.3f} for each of those weights"),
+    ]
+
+
+def running_rows(memory: Mapping[str, int] | None) -> list[tuple[str, str]]:
+    """Return the rows for the GPU memory that running a language model takes, or none for any other model."""
+    if memory is None:
+        return []
+    parts = {"weights": "weights", "kv_cache": "KV cache", "workspace": "workspace", "cuda_context": "CUDA context"}
+    return [
+        ("GPU to run", f"about {size(memory['total'])} for {memory['context']} tokens"),
+        ("", " + ".join(f"{name} {size(memory[key])}" for key, name in parts.items())),
     ]
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from blrinfer.cli.options import Adapter, Device, Json, Model, SamplingSeed, Trust
-from blrinfer.cli.printing import table, write
+from blrinfer.cli.printing import running_rows, table, write
 from blrinfer.errors import BlrinferError
 from blrinfer.sizes import size
 
@@ -71,13 +71,16 @@ def inspect(
     as_json: Json = False,
     plot: Annotated[Path | None, Option(help="Draw the tiles' ranks into this file, such as ranks.png.")] = None,
     verify: Annotated[bool, Option("--verify", help="Read every tensor, and compare its checksum.")] = False,
+    context: Annotated[
+        int | None, Option(min=1, help="The tokens to count GPU memory for. Default: those of --fit-gpu, or 8192.")
+    ] = None,
     _: Trust = False,
 ) -> None:
     """Check a checkpoint, and list each layer's bits, grid and ranks."""
     from blrinfer.eval.plot import draw_ranks
     from blrinfer.models.checkpoint.summary import inspect_source
 
-    summary = inspect_source(model, verify)
+    summary = inspect_source(model, verify, context)
     if plot:
         draw_ranks(summary, plot)
     if as_json:
@@ -93,6 +96,7 @@ def inspect(
             ("Bits", f"{summary['bits']:.3f} for each of those weights"),
             ("Embeddings", summary["embeddings"]),
             ("Size", f"{size(summary['bytes'])} in {summary['dtype']}"),
+            *running_rows(summary["running"]),
             ("Format version", summary["format_version"]),
             *([("Checksums", f"all {summary['verified_tensors']} agree")] if verify else []),
         ]

@@ -48,6 +48,8 @@ def compress(
     factor_dtype: str = "auto",
     embedding_dtype: str = "auto",
     max_size: str | int | None = None,
+    fit_gpu: str | int | None = None,
+    context: int | None = None,
     tensor_parallel: int = 1,
     max_gpu_memory: str | int | None = None,
     scratch_dir: str | os.PathLike[str] | None = None,
@@ -84,6 +86,9 @@ def compress(
         embedding_dtype: "int8", "int6", "int5" or "int4" for the embeddings and the head, or "float". With a
             `max_size` under nine tenths of the source, "auto" is the integer type that suits it, and else float.
         max_size: A cap on all the checkpoint's files, in bytes or as "5GB". Then keep has no default, and is a cap.
+        fit_gpu: The memory of the card that is to run a language model, such as "12GB". The weights get what the KV
+            cache, the workspace and the CUDA context leave, in the way of `max_size`.
+        context: The tokens that are to fit that card: by default 8192, or the model's limit if that is lower.
         tensor_parallel: The number of GPUs that will serve the model together. Tiles are cut at the edges of their
             shards, so that each GPU holds and multiplies only its own.
         max_gpu_memory: A cap on the device's memory, in bytes or as "8GB". A result that is larger than the cap, or
@@ -110,7 +115,8 @@ def compress(
         raise BlrinferError(f"compress takes a hub id, a folder or a module, and was given a {type(model).__name__}")
     model = model if isinstance(model, nn.Module) else os.path.expanduser(model)
     scratch_dir = scratch_dir and os.path.expanduser(scratch_dir)
-    counts = {name: _whole(own, name) for name, own in (("samples", samples), ("seq_len", seq_len)) if own is not None}
+    given = {"samples": samples, "seq_len": seq_len, "context": context}
+    counts = {name: _whole(own, name) for name, own in given.items() if own is not None}
     config = Config.from_options(
         parse_share(keep, "keep"),
         structure,
@@ -125,6 +131,7 @@ def compress(
         factor_dtype=factor_dtype,
         embedding_dtype=embedding_dtype,
         max_size=parse_size(max_size, "max_size"),
+        fit_gpu=parse_size(fit_gpu, "fit_gpu"),
         tensor_parallel=_whole(tensor_parallel, "tensor_parallel"),
     )
     memory = memory_budget(pick_device(device), parse_size(max_gpu_memory, "max_gpu_memory"))

@@ -12,6 +12,7 @@ from blrinfer.models.embeddings import EMBEDDING_BITS
 
 _UNPRUNED_BITS = 3  # from here up a coarser code costs less than lost neurons, so the survey saves itself their widths
 TRELLIS = CODECS["trellis"]
+_SIZE_FLAGS = ("bits", "fit_gpu", "max_size")
 STRUCTURE_CHOICES = ("auto", "tlr", "lowrank", "monarch", "blast")
 
 
@@ -55,6 +56,8 @@ class Config:
     embedding_dtype: str = "auto"
     max_size: int | None = None  # of all the checkpoint's files. With it, a keep of 1 is no cap
     bits: float | None = None  # that the linear layers store for each of the source's weights. Likewise
+    fit_gpu: int | None = None  # the memory of the card that is to run the result. A job turns it into `max_size`
+    context: int | None = None  # the tokens that are to fit there
     tensor_parallel: int = 1
     shards: Shards | None = None  # where that cuts one layer, in the config for that layer
 
@@ -64,8 +67,10 @@ class Config:
             raise BlrinferError(f"{option('keep')} is a share above 0 and at most 1, and {self.keep:g} was given{hint}")
         if self.bits is not None and not 1 <= self.bits <= 16:
             raise BlrinferError(f"{option('bits')} is a number from 1 to 16, and {self.bits:g} was given")
-        if self.bits is not None and self.max_size is not None:
-            raise BlrinferError(f"{option('bits')} and {option('max_size')} both set the size; drop one")
+        if self.context is not None and self.fit_gpu is None:
+            raise BlrinferError(f"{option('context')} says what must fit a card, so it needs {option('fit_gpu')}")
+        if self.fit_gpu is not None and self.tensor_parallel > 1:
+            raise BlrinferError(f"{option('fit_gpu')} is for one card; for several, give {option('max_size')}")
         choices = {
             "structure": STRUCTURE_CHOICES,
             "factor_dtype": (
@@ -79,14 +84,14 @@ class Config:
                 raise BlrinferError(f"{option(name)} takes {', '.join(known)}, and {getattr(self, name)!r} was given")
         if self.structure == "lowrank" and self.grid not in (None, Grid()):
             raise BlrinferError(f"the lowrank structure has one tile a layer; drop {option('grid')}, or choose tlr")
-        check_counts(self, samples=1, tensor_parallel=1)
+        check_counts(self, samples=1, tensor_parallel=1, context=1)
         if self.tensor_parallel > 1 and self.structure in ("lowrank", "blast"):
             raise BlrinferError(
                 f"every shard of a {self.structure} layer needs the whole of one factor; "
                 f"drop {option('tensor_parallel')}, or choose another {option('structure')}"
             )
         if self.structure == "blast" and self.codecs != [FLOAT]:
-            dropped = f"{option('factor_dtype')}, {option('bits')} and {option('max_size')}"
+            dropped = f"{option('factor_dtype')}, {option('bits')}, {option('max_size')} and {option('fit_gpu')}"
             raise BlrinferError(f"BLAST's factors stay in the model's type; drop {dropped}")
         if self.counts_bytes and not self.global_allocation:
             raise BlrinferError(
@@ -106,7 +111,9 @@ class Config:
         chosen = Recipe() if recipe is None else Recipe.read(recipe)
         if keep is not None and chosen.ranks:
             raise BlrinferError(f"the recipe's ranks set the size; drop {option('keep')}")
-        default = cls.keep if more.get("max_size") is None and more.get("bits") is None else 1.0
+        if len(sizes := [name for name in _SIZE_FLAGS if more.get(name) is not None]) > 1:
+            raise BlrinferError(f"{option(sizes[0])} and {option(sizes[1])} both set the size; drop one")
+        default = 1.0 if sizes else cls.keep
         keep = next(share for share in (keep, chosen.keep, default) if share is not None)
         cut = None if (text := chosen.grid if grid is None else grid) is None else Grid.parse(text)
         structure = (chosen.structure or cls.structure) if structure is None else structure
@@ -137,12 +144,12 @@ class Config:
 
     @property
     def counts_bytes(self) -> bool:
-        return self.max_size is not None or self.bits is not None
+        return any(getattr(self, name) is not None for name in _SIZE_FLAGS)
 
     @property
     def size_flag(self) -> str:
         """The option that limits the bytes."""
-        return "max_size" if self.bits is None else "bits"
+        return next((name for name in _SIZE_FLAGS if getattr(self, name) is not None), "max_size")
 
     @property
     def calibrates(self) -> bool:

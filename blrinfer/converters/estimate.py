@@ -13,7 +13,8 @@ from blrinfer.eval.timing import time_in_turn
 from blrinfer.formats.trellis import BLOCK, levels
 from blrinfer.kernels.viterbi.search import search, searches_on
 from blrinfer.models.devices import bfloat16_pays
-from blrinfer.models.footprint import footprint
+from blrinfer.models.families import family_of
+from blrinfer.models.footprint import footprint, running_memory
 from blrinfer.models.layers import target_layers, tensor_bytes, weight_of
 
 _PROCESS_BYTES = 10**9  # Python with torch and transformers
@@ -85,5 +86,6 @@ def estimate(model: Any, config: Config, plan: Plan, device: torch.device, extra
         "dense_bytes": tensor_bytes(model) + extra,
         "bytes": plan.output_bytes + extra,
         "scratch_bytes": plan.scratch_bytes,
+        "running": running_memory(model, plan.output_bytes, config.context) if family_of(model) == "language" else None,
         **_resources(model, config, plan, device),
     }

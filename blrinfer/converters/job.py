@@ -17,7 +17,7 @@ from blrinfer.converters.config import Config
 from blrinfer.converters.context import Run
 from blrinfer.converters.methods.embeddings import embedding_storage
 from blrinfer.converters.pipeline import convert
-from blrinfer.converters.resources import bytes_for_layers, plan_conversion
+from blrinfer.converters.resources import bytes_for_layers, fitting_gpu, plan_conversion
 from blrinfer.converters.resume import SUFFIX, Busy, Scratch, fingerprint, folder_beside, resumable
 from blrinfer.converters.tasks import LanguageModeling, task_type
 from blrinfer.converters.validation import check_source, prepared
@@ -96,11 +96,17 @@ class Job:
             tokenizer = getattr(preprocessor, "tokenizer", preprocessor)
             any(pieces(config.calibration, "train", option("calibration"), tokenizer))
         self.extras = Extras.of(self._folder, given)
+        if config.fit_gpu is not None:
+            config = fitting_gpu(model, config)
         if config.max_size is not None:  # a large vocabulary's tokenizer takes bits from the blocks
-            config = replace(config, embedding_dtype=embedding_storage(model, config, self.extras.nbytes))
-            bytes_for_layers(model, self.extras.nbytes, config)
+            config = replace(config, embedding_dtype=embedding_storage(model, config, self._extra_bytes(config)))
+            bytes_for_layers(model, self._extra_bytes(config), config)
             self.plan = plan_conversion(model, config, memory, processes.size, is_language)
         self.task = kind(config, preprocessor, examples)
+
+    def _extra_bytes(self, config: Config) -> int:
+        """Return what counts against the size beside the model. What is carried over never goes to a GPU."""
+        return self.extras.nbytes if config.size_flag == "max_size" and config.counts_bytes else 0
 
     def _try_adapter(self, adapter: Adapter) -> None:
         """Refuse an adapter that does not fit, by merging it into a base whose weights have no values."""
@@ -126,7 +132,7 @@ class Job:
         scratch.require(self.plan.scratch_bytes)
         if self.in_memory is None and source_weights(Path(self.source)):
             self._add_tensors(load_as_dense(self.source, device_map="meta"))
-            bytes_for_layers(self.meta_model, self.extras.nbytes, self.task.config)
+            bytes_for_layers(self.meta_model, self._extra_bytes(self.task.config), self.task.config)
         run = Run(MemoryBudget(HOST, self.memory.bytes), self.processes, scratch, progress=False)
         self.task.rehearse(run, self.in_memory or stand_in(self.meta_model), self.plan)
 
@@ -153,7 +159,7 @@ class Job:
                 self._add_tensors(dense.meta_model)
                 dense = dense if self.adapter is None else merged(dense, self.adapter.folder)
                 dense = prepared(dense, list(target_towers(self.meta_model)))
-            plan = self.plan._replace(extra_bytes=self.extras.nbytes if self.task.config.counts_bytes else 0)
+            plan = self.plan._replace(extra_bytes=self._extra_bytes(self.task.config))
             model, records = convert(Run(self.memory, self.processes, scratch, progress), self.task, dense, plan)
             records.carry(list(self.extras.unused), self.extras.tensor_bytes)
             if (adapter := self.adapter) is not None:  # `recover` must not take the base for the teacher

@@ -1,6 +1,7 @@
 """What a conversion needs of memory and disk, and how it is arranged to fit. The meta model is enough for that."""
 
 import math
+from dataclasses import replace
 from fractions import Fraction
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from blrinfer.eval.scores import ROWS_AT_ONCE
 from blrinfer.models.checkpoint.schema import WIDENED, quantization_method
 from blrinfer.models.devices import bfloat16_pays
 from blrinfer.models.experts import experts_in
-from blrinfer.models.footprint import Footprint, footprint
+from blrinfer.models.footprint import Footprint, footprint, running_memory
 from blrinfer.models.layers import shape_of, target_layers, tensor_bytes, weight_of
 from blrinfer.models.memory import HOST, LIBRARY_BYTES, MemoryBudget
 from blrinfer.sizes import size as show_size
@@ -29,6 +30,7 @@ _STREAMED_BYTES_A_SECOND = 5e9
 _SECONDS_A_BLOCK = 5e-4
 _MOST_SAMPLING_SECONDS = 300
 _SHORTEST_TEXT = 16
+_FEWEST_BITS = 1
 _HARMLESS_TEXT = 512  # tokens. Rather than cut a text shorter, sampling takes more memory than the other steps
 _MARGIN = 1.1  # over the bytes of live tensors, for gaps between them and the solvers' workspaces
 # Bounds on what config.json, the model card, the files' headers and the padding of groups take.
@@ -83,12 +85,26 @@ def bytes_for_layers(model: Any, extra_bytes: int, config: Config) -> float:
     a_tile = _BYTES_A_TILE * (3 * config.tensor_parallel if config.tensor_parallel > 1 else 1)  # shards of q, k, v
     other += _BYTES_A_CHECKPOINT + sum(_BYTES_A_LAYER + a_tile * len(t.heights) * len(t.widths) for t in tilings)
     other += extra_bytes
+    if config.fit_gpu is not None and config.max_size - other < sum(map(torch.numel, weights)) * _FEWEST_BITS / 8:
+        beside = running_memory(model, 0, config.context)
+        raise BlrinferError(
+            f"{option('fit_gpu')} is {show_size(config.fit_gpu)}, which leaves the blocks under {_FEWEST_BITS} bit a "
+            f"weight: {beside['context']} tokens take {show_size(beside['total'])} with the CUDA context, and what is "
+            f"not compressed {show_size(other)}. Give a shorter {option('context')}, or a smaller model"
+        )
     if config.max_size <= other:
         raise BlrinferError(
             f"{option('max_size')} is {show_size(config.max_size)}, and what is not compressed takes "
             f"{show_size(other)} alone: embeddings, norms, the tokenizer and the records"
         )
     return config.max_size - other
+
+
+def fitting_gpu(model: Any, config: Config) -> Config:
+    """Return the config with the `max_size` that its card leaves."""
+    assert config.fit_gpu is not None
+    beside = running_memory(model, 0, config.context)
+    return replace(config, max_size=config.fit_gpu - beside["total"], context=beside["context"])
 
 
 def _block_bytes(size: Footprint, tokens: int, itemsize: int) -> int:

@@ -19,6 +19,7 @@ from blrinfer.models.checkpoint.load import commit_of
 from blrinfer.models.checkpoint.schema import FORMAT_VERSION, BlrinferConfig, apply_records, layer_records
 from blrinfer.models.checkpoint.summary import summarize, uncompressed
 from blrinfer.models.experts import experts_in
+from blrinfer.models.footprint import running_memory
 from blrinfer.models.layers import as_stored, target_layers, target_towers, tensor_bytes
 from blrinfer.models.linear import CompressedLinear
 from blrinfer.models.streaming import StreamedModel
@@ -93,7 +94,7 @@ class Result:
             "grid": config.grid and str(config.grid),
             "factor_dtype": config.factor_dtype,
             "embedding_dtype": self.embeddings,
-            "max_size": config.max_size,
+            "max_size": None if config.fit_gpu else config.max_size,
             "max_bits": config.bits,
             "tensor_parallel": config.tensor_parallel,
             "seed": config.seed,
@@ -103,6 +104,8 @@ class Result:
             "uncompressed": uncompressed(model),
             **figures,
         }
+        if config.fit_gpu is not None:
+            report |= {"fit_gpu": config.fit_gpu, "running": running_memory(model, report["bytes"], config.context)}
         forms = {"embeddings": self.embeddings, "experts": "split" if experts_in(model) else "stacked"}
         towers = list(target_towers(model)) if len(self._source.towers) > 1 else []
         layers = layer_records(model)

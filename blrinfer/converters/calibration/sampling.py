@@ -10,6 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from blrinfer.converters.calibration.decoding import stepper
 from blrinfer.converters.context import Run
 from blrinfer.eval.scores import ROWS_AT_ONCE
+from blrinfer.models.footprint import cached_values
 from blrinfer.models.memory import memory_budget
 
 HOST_CACHE_BYTES = 4 * 2**30
@@ -25,18 +26,10 @@ def _first_token(model: Any, tokenizer: Any) -> int:
     return next((token for token in tokens if token is not None and token < len(rows) and rows[token].any()), 0)
 
 
-def _cached_values(block: Any, length: int) -> int:
-    """Return the values that one block caches for a sequence. One without attention is given Mamba 2's state."""
-    if not (heads := getattr(block, "num_attention_heads", None)):
-        return 512 * block.hidden_size
-    head_size = getattr(block, "head_dim", None) or block.hidden_size // heads
-    return 2 * length * head_size * (getattr(block, "num_key_value_heads", None) or heads)
-
-
 def sequence_bytes(config: Any, itemsize: int, length: int) -> int:
     """Return the bytes of one sequence's cache and logits."""
     config = config.get_text_config()
-    cache = sum(_cached_values(block, length) for block in config.per_layer_config)
+    cache = sum(cached_values(block, length) for block in config.per_layer_config)
     return (cache + 2 * config.vocab_size + 16 * config.hidden_size) * itemsize
 
 

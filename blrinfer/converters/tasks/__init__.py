@@ -34,6 +34,8 @@ def task_type(model: nn.Module, config: Config, examples: Any) -> type[Task]:
         raise BlrinferError(f"{option('seq_len')} is for a language model that calibrates on text")
     if family != "language" and config.embedding_dtype in EMBEDDING_BITS:
         raise BlrinferError(f"{option('embedding_dtype')} is for language models")
+    if family != "language" and config.fit_gpu is not None:
+        raise BlrinferError(f"{option('fit_gpu')} is for causal language models; give this one {option('max_size')}")
     if config.images is not None and (family != "language" or not config.calibrates):
         raise BlrinferError(
             f"{option('images')} is for a vision-language model that calibrates on text too; a model that reads only "

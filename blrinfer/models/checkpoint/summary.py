@@ -8,12 +8,14 @@ from typing import Any
 from huggingface_hub import hf_hub_download, snapshot_download
 from torch import nn
 
-from blrinfer.errors import BlrinferError
+from blrinfer.errors import BlrinferError, option
 from blrinfer.models.checkpoint.load import load_config, load_meta_model
 from blrinfer.models.checkpoint.modules import linear_layers_model, module_config
 from blrinfer.models.checkpoint.schema import METHOD, BlrinferConfig, quantization_method
 from blrinfer.models.checkpoint.sources import Source, opening
 from blrinfer.models.checkpoint.verify import check_tensors, verify, weight_files
+from blrinfer.models.families import family_of
+from blrinfer.models.footprint import running_memory
 from blrinfer.models.layers import NEURON_ORDER, shape_of, source_shape_of, target_layers, tensor_bytes
 from blrinfer.models.linear import CompressedLinear
 
@@ -51,10 +53,15 @@ def uncompressed(model: nn.Module) -> list[str]:
     return [n for n, p in model.named_parameters() if p.dim() > 1 and p.is_floating_point() and id(p) not in factors]
 
 
-def inspect_source(source: Source, checksums: bool = False) -> dict[str, Any]:
+def _fitted_context(report: dict[str, Any]) -> int | None:
+    context = running.get("context") if isinstance(running := report.get("running"), dict) else None
+    return context if type(context) is int and context > 0 else None
+
+
+def inspect_source(source: Source, checksums: bool = False, context: int | None = None) -> dict[str, Any]:
     """Inspect a folder or a model on the hub. Of that, the weights are downloaded only to compare their checksums."""
     if Path(source).exists():
-        return inspect(source, checksums)
+        return inspect(source, checksums, context=context)
     with opening(source, "files"):
         folder = Path(hf_hub_download(str(source), "config.json")).parent
         # Any other module has its layers' shapes checked against its file.
@@ -63,13 +70,15 @@ def inspect_source(source: Source, checksums: bool = False) -> dict[str, Any]:
         if METHOD not in (folder / "config.json").read_text("utf-8"):
             raise BlrinferError(f"{source} is not a blrinfer checkpoint; make one with blrinfer compress")
         snapshot_download(str(source), revision=folder.name, allow_patterns=patterns)
-    return inspect(folder, checksums, weights)
+    return inspect(folder, checksums, weights, context)
 
 
-def inspect(folder: Source, checksums: bool = False, weights: bool = True) -> dict[str, Any]:
+def inspect(
+    folder: Source, checksums: bool = False, weights: bool = True, context: int | None = None
+) -> dict[str, Any]:
     """Check and summarize a compressed checkpoint. Without `checksums`, its config and files' headers are enough.
 
-    Without `weights`, only the config is read.
+    Without `weights`, only the config is read. A language model's GPU memory is counted for `context` tokens.
     """
     if not Path(folder).is_dir():
         raise BlrinferError(f"{folder} is not a folder; give the output of blrinfer compress")
@@ -85,12 +94,16 @@ def inspect(folder: Source, checksums: bool = False, weights: bool = True) -> di
             check_tensors(model, files)
     else:
         model = linear_layers_model(Path(folder), plain, records)
+    if context is not None and family_of(model) != "language":
+        raise BlrinferError(f"{option('context')} is for causal language models, and {folder} holds another")
+    context = context or _fitted_context(records.report)
     return {
         "format_version": records.format_version,
         "bytes": sum(file.stat().st_size for file in files) if weights else tensor_bytes(model),
         "dtype": str(config.dtype).removeprefix("torch."),
         "embeddings": records.embeddings,
         "verified_tensors": verify(files) if checksums else None,
+        "running": running_memory(model, tensor_bytes(model), context) if family_of(model) == "language" else None,
         "report": records.report,
         **summarize(model),
     }
