@@ -61,9 +61,10 @@ if os.environ.get("TRITON_INTERPRET") == "1":
         launch, patch = interpreter.GridExecutor.__call__, interpreter._patch_lang
 
         def patch_once(function):
-            if function.__module__ not in patched:
-                patched.add(function.__module__)
-                return patch(function)
+            if function.__module__ in patched:
+                return None
+            patched.add(function.__module__)
+            return patch(function)
 
         def launch_anew(*arguments, **options):
             patched.clear()
