@@ -73,7 +73,7 @@ def split_pictures(config: Config, count: int) -> Split:
 def generated(model: Any, batch: Batch, seed: int, most: int, least: int | None = None) -> Tensor:
     """Return the tokens [batch, length] that the model samples, after any that it begins with."""
     sampling = {"do_sample": True, "num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": True}
-    generate = partial(model.generate, **sampling, max_new_tokens=most, min_new_tokens=least)
+    generate = partial(model.generate, **sampling, max_new_tokens=most, min_new_tokens=least, max_length=None)
     with torch.random.fork_rng(devices=[model.device] * (model.device.type == "cuda")):
         torch.manual_seed(seed)
         return call(generate, batch, model.device, model.dtype)["sequences"].cpu()
