@@ -5,7 +5,7 @@ import warnings
 
 import torch
 
-from blrinfer.converters.allocation.budget import Budget
+from blrinfer.converters.allocation.budget import Budget, at_least
 from blrinfer.converters.blocks.compressor import BlockCompressor
 from blrinfer.converters.calibration.data import Split
 from blrinfer.converters.calibration.drift import Streams
@@ -27,6 +27,7 @@ from blrinfer.models.streaming import StreamedModel
 from blrinfer.sizes import duration
 
 Limits = tuple[float, float]  # values and bytes
+_STARVED_SHARE = 0.75  # of the mean size. Other text will reach an expert that calibration missed, so it keeps this
 
 
 def _limits(source: StreamedModel, config: Config, most_bytes: float) -> dict[int, Limits]:
@@ -50,6 +51,11 @@ def _allocate(run: Conversion, tower: int, surveys: dict[int, BlockSurvey], limi
     units = {(index, name): unit for index, own in surveys.items() for name, unit in own.units.items()}
     sizes = {(index, name): size for index, own in surveys.items() for name, size in own.sizes.items()}
     limits = limits[0] - sum(map(torch.numel, others)), limits[1] - sum(weight.nbytes for weight in others)
+    nbytes = limits[1] < math.inf
+    floor = _STARVED_SHARE * limits[nbytes] / max(1, sum(weight_of(layers[name]).numel() for name in surveyed))
+    for own in surveys.values():
+        found = own.units[""][0].layers
+        found |= {name: [at_least(encoding, floor, nbytes) for encoding in found[name]] for name in own.starved}
     return Budget(units, limits, config.global_allocation, sizes, config.size_flag)
 
 

@@ -39,6 +39,16 @@ class Share(NamedTuple):
         )
 
 
+def at_least(encoding: Encoding, floor: float, in_bytes: bool) -> Encoding:
+    """Rule out each tile's options under `floor` values or bytes for each dense weight, but never its largest."""
+    tiles = []
+    for tile, nbytes in zip(encoding.tiles, encoding.nbytes(), strict=True):
+        sizes = nbytes if in_bytes else tile.values
+        least = min(floor * float(tile.values.max()), float(sizes.max()))
+        tiles.append(tile._replace(losses=tile.losses.masked_fill(sizes < least, math.inf)))
+    return encoding._replace(tiles=tiles)
+
+
 class Budget:
     """Each layer's share, and the spare values and bytes. What a layer leaves goes to those that are fitted later."""
 

@@ -53,6 +53,7 @@ class Statistics:
         self.fishers = {name: zeros(name, 0) for name in layers}  # [out, out]
         self.hessians = {group[0]: zeros(group[0], 1) for group in groups}  # [in, in]
         self.rows = dict.fromkeys(layers, 0)
+        self.starved: list[str] = []  # the layers of experts whose own tokens count for less than the prior
 
     def collecting(self) -> AbstractContextManager[None]:
         """Return a context for a forward pass. Its backward pass then adds to the Fisher matrices."""
@@ -85,8 +86,9 @@ class Statistics:
                 usual = torch.stack([moment.diagonal().mean() for moment in moments]).mean()
                 for moment in moments:
                     moment.diagonal().add_(_PRIOR * usual)
-            prior = _PRIOR * sum(shares[name] for name in names) / len(names)
-            shares |= {name: shares[name] + prior for name in names}
+            average = sum(shares[name] for name in names) / len(names)
+            self.starved += [name for name in names if shares[name] <= _PRIOR * average]
+            shares |= {name: shares[name] + _PRIOR * average for name in names}
             self.rows |= dict.fromkeys(names, tokens)  # the prior stands in for more damping
         for first, *others in self._groups:
             self.hessians |= dict.fromkeys(others, self.hessians[first].div_(max(1e-12, shares[first])))

@@ -27,6 +27,7 @@ class BlockSurvey(NamedTuple):
     mlps: list[NeuronOrder]
     units: dict[str, list[Candidate]]  # each sorted MLP under its last layer's name, and all other layers under ""
     sizes: dict[str, int]  # the values of the layers that a recipe gives a rank
+    starved: list[str]  # the layers of experts that calibration hardly reached
 
 
 class _Surveyor:
@@ -133,7 +134,7 @@ class _Surveyor:
             unpruned = Candidate({name: others.pop(name) for name in (*mlp.producers, mlp.consumer)}, mlp.neurons)
             units[mlp.consumer] = [unpruned, *(self._pruned(mlp) if self.run.config.prunes else ())]
         sizes = {name: size for name, (_, size) in found.items() if size}
-        return BlockSurvey(self.wiring, mlps, {"": [Candidate(others)], **units}, sizes)
+        return BlockSurvey(self.wiring, mlps, {"": [Candidate(others)], **units}, sizes, statistics.starved)
 
 
 def _forward(run: Conversion, loss_gradient: LossGradient) -> None:
