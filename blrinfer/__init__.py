@@ -11,6 +11,7 @@ from blrinfer.integrations.registration import register_plugins as _register
 
 if TYPE_CHECKING:
     from blrinfer.converters.api import compress
+    from blrinfer.converters.recover import recover
     from blrinfer.linalg.matrix import TLRMatrix, gemm_compressed
     from blrinfer.linalg.product import GemmAnalysis, GemmWorkspace, analyze_gemm, gemm, gemm_workspace
     from blrinfer.models.checkpoint.load import load
@@ -27,11 +28,13 @@ __all__ = [
     "gemm_compressed",
     "gemm_workspace",
     "load",
+    "recover",
 ]
 
 # torch and transformers take seconds to import, which `blrinfer --help` should not wait for.
 _HOMES = {
     "compress": "converters.api",
+    "recover": "converters.recover",
     "load": "models.checkpoint.load",
     "TLRMatrix": "linalg.matrix",
     "gemm": "linalg.product",

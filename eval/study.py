@@ -23,7 +23,7 @@ from plot import plot
 
 from blrinfer.converters.api import compress_to
 from blrinfer.converters.config import Config, Method, RecoveryConfig
-from blrinfer.converters.recover import recover
+from blrinfer.converters.recover import recover_to
 from blrinfer.eval.perplexity import measure
 from blrinfer.formats.grid import Grid
 from blrinfer.models.checkpoint.summary import inspect
@@ -90,7 +90,7 @@ def work(args: argparse.Namespace, run: Run) -> dict[str, Any]:
     if not run.method.endswith(RECOVERED):
         return scored(run, run.model if run.method == "dense" else compressed(args, run), args.test)
     folder, start = compressed(args, run._replace(method=run.method.removesuffix(RECOVERED))), time.monotonic()
-    recover(folder, args.checkpoints / run.name, None, RecoveryConfig(args.valid), None, overwrite=True)
+    recover_to(args.checkpoints / run.name, folder, None, RecoveryConfig(args.valid), overwrite=True)
     return scored(run, args.checkpoints / run.name, args.test, recover_seconds=round(time.monotonic() - start))
 
 

@@ -176,7 +176,18 @@ def recover(
     folder: Checkpoint,
     output: Annotated[Path, Option("--output", "-o", help="The folder for the recovered model.")],
     teacher: Annotated[str | None, Option(help="Default: the model that DIR was made from.")] = None,
-    text: Annotated[str, Option(help="self (sampled from the teacher), a file or a data set.")] = "self",
+    text: Annotated[
+        str,
+        Option(
+            "--text",
+            "--calibration",
+            help="self (sampled from the teacher), a file, a data set, or a folder of images or recordings.",
+        ),
+    ] = "self",
+    images: Annotated[
+        Path | None, Option(help="A folder of images, for a vision-language model to train on beside its text.")
+    ] = None,
+    method: Annotated[str, Option(help="tiles, frozen, or auto: the fullest that fits in memory.")] = "auto",
     steps: Annotated[int | None, Option(help="Default: 1000 on a GPU, 100 on a CPU.")] = None,
     samples: Annotated[
         int | None, Option(help="Windows for the teacher to sample. Default: enough for two passes.")
@@ -198,14 +209,17 @@ def recover(
     """Win back quality by distillation from the dense model. After an interruption, run it again to resume."""
     cap = parse_size(max_gpu_memory, "--max-gpu-memory")
     from blrinfer.converters.config import RecoveryConfig
-    from blrinfer.converters.recover import recover
+    from blrinfer.converters.recover import recover_to
     from blrinfer.models.checkpoint.summary import inspect
 
     rate = RecoveryConfig.rate if rate is None else rate
-    config = RecoveryConfig(text, steps, samples, seq_len, batch_size, rate, gradient_checkpointing, seed)
-    if record := recover(folder, output, teacher, config, device, overwrite, cap):
+    options = steps, samples, seq_len, batch_size, rate, gradient_checkpointing, seed, method
+    config = RecoveryConfig(text, *options, images=None if images is None else str(images))
+    if record := recover_to(output, folder, teacher, config, device, overwrite, cap):
         found = inspect(output)
-        table([("Saved", output), *share_rows(found), ("Size", size(found["bytes"]))])
-        print(f"On {record['after']['tokens']} held-out tokens, with the teacher as baseline:")
+        table([("Saved", output), ("Method", record["method"]), *share_rows(found), ("Size", size(found["bytes"]))])
+        after = record["after"]
+        count = next((f"{after[unit]} held-out {unit}" for unit in ("tokens", "images") if unit in after), None)
+        print(f"On {count or 'held-out inputs'}, with the teacher as baseline:")
         pairs = zip(quality_rows(record["before"]), quality_rows(record["after"]), strict=True)
-        table([("", "Before", "After"), *((name, before, after) for (name, before), (_, after) in pairs)])
+        table([("", "Before", "After"), *((name, old, new) for (name, old), (_, new) in pairs)])

@@ -17,6 +17,7 @@ _METRICS = (
     ("accuracy", "Accuracy", ".1%", ""),
     ("baseline_accuracy", "Baseline's accuracy", ".1%", ""),
     ("kl_divergence", "KL divergence", ".4f", " nats"),
+    ("caption_kl_divergence", "KL divergence on captions", ".4f", " nats"),
     ("top_token_agreement", "Top-token agreement", ".1%", ""),
     ("agreement", "Top-class agreement", ".1%", ""),
     ("output_error", "Relative error of the output", ".4f", ""),

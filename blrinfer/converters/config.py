@@ -176,6 +176,9 @@ class Config:
         return self.chooses_grid and self.method.prune and self.global_allocation and self.method.correct_drift
 
 
+RECOVERY_METHODS = ("tiles", "frozen")  # from the fullest to the smallest
+
+
 @dataclass(frozen=True)
 class RecoveryConfig:
     """A field left at None takes a default that depends on the device."""
@@ -190,9 +193,13 @@ class RecoveryConfig:
     rate: float = 0.005
     gradient_checkpointing: bool = False
     seed: int = 0
+    method: str = "auto"
+    images: str | None = None  # a folder, for a vision-language model to describe
 
     def __post_init__(self) -> None:
         check_counts(self, steps=1, batch_size=1, samples=1 if self.text == "self" else 0)
+        if self.method not in (known := ("auto", *RECOVERY_METHODS)):
+            raise BlrinferError(f"{option('method')} takes {', '.join(known)}, and {self.method!r} was given")
         if not 0 < self.rate < float("inf"):
             raise BlrinferError(f"{option('rate')} must be above 0, and {self.rate:g} was given")
 

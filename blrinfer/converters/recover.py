@@ -1,139 +1,134 @@
-"""`blrinfer recover`: distillation from one checkpoint's folder to another's, with every layout kept as it is."""
+"""Recovery's two entrances: `blrinfer.recover`, which returns a model, and the command, which writes one."""
 
-import math
 import os
-import warnings
-from dataclasses import asdict, replace
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
-from blrinfer.converters.calibration.data import Split, recovery_windows
+from blrinfer.compat import uncompiled
 from blrinfer.converters.config import RecoveryConfig
-from blrinfer.converters.context import Run, repeatably
-from blrinfer.converters.resume import Scratch, fingerprint, folder_beside, resumable
-from blrinfer.converters.training.distillation import Student, distil
+from blrinfer.converters.resume import SUFFIX, Scratch, fingerprint, folder_beside
+from blrinfer.converters.training.recovery import Recovery, records_of
 from blrinfer.data.sources import local_text
-from blrinfer.data.text import source_name, window_length
 from blrinfer.distributed import SINGLE_PROCESS, process_group
 from blrinfer.errors import BlrinferError, option
-from blrinfer.eval.perplexity import evaluate_within, least_bytes
-from blrinfer.integrations.transformers.plugin import publishable
 from blrinfer.models.checkpoint.folder import check_destination
-from blrinfer.models.checkpoint.load import load, load_meta_model, load_tokenizer, open_streamed, require
+from blrinfer.models.checkpoint.load import load, pinned, trusting
 from blrinfer.models.checkpoint.save import save
+from blrinfer.models.checkpoint.schema import BlrinferConfig
+from blrinfer.models.checkpoint.sources import Source
 from blrinfer.models.checkpoint.summary import inspect
 from blrinfer.models.checkpoint.verify import verify, weight_files
-from blrinfer.models.devices import bfloat16_pays, pick_device
-from blrinfer.models.footprint import footprint
-from blrinfer.models.layers import shape_of, target_layers
-from blrinfer.models.memory import LIBRARY_BYTES, MemoryBudget, enforcing, memory_budget
-from blrinfer.models.streaming import StreamedModel
+from blrinfer.models.devices import pick_device
+from blrinfer.models.examples import Example
+from blrinfer.models.layers import copy_module
+from blrinfer.models.memory import memory_budget
+from blrinfer.sizes import parse_size
 
-_SAVING = "saving"
-_STATISTICS_TOKENS = 2**16
-_BYTES_A_WEIGHT = 80  # the student's tiles, roots and optimizer, and the teacher
-_PRECISIONS = {"no": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}  # as `accelerate launch` names them
+_SAVING = "saving"  # the step after which a run may have touched its output
 
 
-def _require_memory(model: Any, teacher: Any, config: Any, memory: MemoryBudget) -> None:
-    size, tokens = footprint(model, memory.device), config.batch_size * config.seq_len
-    weights = sum(math.prod(shape_of(layer)) for layer in target_layers(model).values())
-    kept_blocks = 2 if config.gradient_checkpointing else size.blocks
-    a_token = size.itemsize * (4 * size.vocabulary + kept_blocks * (4 * size.widest + 16 * size.hidden))
-    needed = LIBRARY_BYTES + _BYTES_A_WEIGHT * weights + 4 * size.end_bytes + tokens * a_token
-    needed = max(needed, least_bytes([size, footprint(teacher, memory.device)], config.seq_len))
-    advice = f"; a smaller {option('batch_size')} and {option('gradient_checkpointing')} need less"
-    memory.require(needed, "recovering this model", advice)
+@contextmanager
+def _teacher(given: Any, report: dict[str, Any], name: object) -> Iterator[Any]:
+    """Yield the teacher. By default that is the model's source, at the commit that it was made from."""
+    if given is not None:
+        yield given
+        return
+    if not (source := report.get("source")):
+        raise BlrinferError(f"{name} does not say which model it was made from; name that with {option('teacher')}")
+    with pinned(source, report["revision"]) if report.get("revision") else nullcontext():
+        yield source
 
 
-def _recovered(run: Run, model: Any, teacher: StreamedModel, tokenizer: Any, config: Any) -> tuple[Any, dict[str, Any]]:
-    """Return the better of the model and its recovered copy, and the record's figures."""
-    device, processes, blocks = run.device, run.processes, len(teacher.blocks)
-    half = bfloat16_pays(device, model.config.get_text_config().hidden_size)
-    if (precision := os.environ.get("ACCELERATE_MIXED_PRECISION") or ("bf16" if half else "no")) not in _PRECISIONS:
-        raise BlrinferError(f"the mixed precision is {precision}, and must be one of {', '.join(_PRECISIONS)}")
-    # Each window is seen about twice: sampling one costs about as much as training on it.
-    wanted = -(-config.steps * config.batch_size * processes.size // 2)
-    if not run.scratch.done("windows"):
-        run.scratch.save(
-            "windows", recovery_windows(run, teacher.on(device, blocks), tokenizer, config, config.seq_len, wanted)
-        )
-        torch.cuda.empty_cache()  # the sampler took half of what was free
-    windows = run.scratch.load("windows", [Split])
-
-    def measure(scored: Any) -> dict[str, float]:
-        return evaluate_within(run.memory, [StreamedModel.of(scored), teacher], windows.held_out, processes=processes)
-
-    count = max(1, min(_STATISTICS_TOKENS // config.seq_len, wanted // 4) // processes.size) * processes.size
-    batches = processes.shard(windows.calibration[torch.arange(count) % len(windows.calibration)]).to(device)
-    before = measure(model)
-    options = _PRECISIONS[precision], config.gradient_checkpointing, before["kl_divergence"]
-    student = Student(run, model, batches.split(config.batch_size), *options)
-    # Under a cap, each step reads the teacher's blocks one at a time.
-    fell = distil(student, teacher.on(device, 0 if run.memory.capped else blocks), windows, config)
-    result = student.stored(model) if fell else model
-    del student
-    if not fell or not (after := measure(result))["kl_divergence"] < before["kl_divergence"]:
-        warnings.warn("training did not lower the held-out divergence, so the weights are unchanged", stacklevel=2)
-        result, after = model, before
-    sizes = {
-        "windows": list(windows.calibration.shape),
-        "steps": config.steps,
-        "batch_size": config.batch_size * processes.size,
-    }
-    return result, sizes | {"seed": config.seed, "before": before, "after": after}
+def _load_intact(folder: Source) -> Any:
+    inspect(folder)
+    verify(weight_files(Path(folder)), required=False)  # or the damage would come out under a new checksum
+    return load(folder)
 
 
-@torch.no_grad()
 def recover(
-    folder: Path,
+    model: Source | nn.Module,
+    teacher: Source | nn.Module | None = None,
+    *,
+    calibration: str | os.PathLike[str] = "self",
+    images: str | os.PathLike[str] | None = None,
+    example_inputs: list[Example] | None = None,
+    method: str = "auto",
+    steps: int | None = None,
+    samples: int | None = None,
+    seq_len: int | None = None,
+    batch_size: int | None = None,
+    rate: float = RecoveryConfig.rate,
+    gradient_checkpointing: bool = False,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    tokenizer: Any = None,
+    progress: bool = True,
+    max_gpu_memory: str | int | None = None,
+    scratch_dir: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False,
+) -> Any:
+    """Distil a dense model into a compressed one, and return the result as a new model of the same size.
+
+    Args:
+        model: A compressed model, or its folder. It is not changed.
+        teacher: The dense model, as a module, a folder or a hub id: by default the one that `model` was made from.
+        calibration: "self" for inputs that the teacher samples, a text, or a folder of images or recordings.
+        images: A folder of images, for a vision-language model to train on beside its text.
+        example_inputs: What any other module trains on: a list of batches, of which the last eighth is held out.
+        method: "tiles" trains every value, and "frozen" only what is cheap. "auto" is the fullest that fits.
+        scratch_dir: Where to keep the training's state. If it is given, the same call resumes from there.
+
+    The other arguments are the flags of the command, or as in `compress`. The figures before and after are the last of
+    the report's `recoveries`.
+    """
+    options = steps, samples, seq_len, batch_size, rate, gradient_checkpointing, seed, method
+    config = RecoveryConfig(os.fspath(calibration), *options, images=None if images is None else os.fspath(images))
+    memory = memory_budget(pick_device(device), parse_size(max_gpu_memory, "max_gpu_memory"))
+    with trusting(trust_remote_code), ExitStack() as stack:
+        source = uncompiled(model)
+        loaded = source if isinstance(source, nn.Module) else _load_intact(source)
+        adapted = any(type(module).__module__.startswith("peft.") for module in loaded.modules())
+        if adapted or not isinstance(records := records_of(loaded), BlrinferConfig):
+            raise BlrinferError("recover takes a model that blrinfer has compressed, with no adapter on it")
+        if any(parameter.is_meta for parameter in loaded.parameters()):
+            raise BlrinferError("recover cannot train an offloaded model; pass its folder instead")
+        teacher = stack.enter_context(_teacher(uncompiled(teacher), records.report, "the model"))
+        job = Recovery(loaded, teacher, config, memory, tokenizer, example_inputs)
+        identity = {} if scratch_dir is None else job.identity(source)
+        parent = scratch_dir or stack.enter_context(tempfile.TemporaryDirectory(prefix="blrinfer-"))
+        folder = Path(parent, f"blrinfer-{fingerprint(identity)[:16]}{SUFFIX}")
+        result, _ = stack.enter_context(job.running(folder, identity, progress))
+        # Until here it shares with the model all the tensors that did not change.
+        return copy_module(result, lambda _, tensor: tensor.clone())
+
+
+def recover_to(
     output: Path,
+    folder: Path,
     teacher: str | None,
     config: RecoveryConfig,
-    device: str | None,
-    overwrite: bool,
+    device: str | None = None,
+    overwrite: bool = False,
     cap: int | None = None,
 ) -> dict[str, Any] | None:
     """Write the recovered model to `output`. Return the record of the run in the main process, and else None."""
-    report, stored = inspect(folder)["report"], require(folder, "language")
-    if not (teacher := teacher or report.get("source")):
-        raise BlrinferError(f"{folder} does not say which model it was made from; name that with {option('teacher')}")
-    # A run that was killed as it wrote the output may replace that.
-    overwrite = overwrite or Scratch(folder_beside(output), SINGLE_PROCESS).done(_SAVING)
-    check_destination(output, overwrite, source=folder, teacher=teacher, text=local_text(config.text))
-    verify(weight_files(folder), required=False)  # or the damage would come out under a new checksum
-    try:
-        meta_teacher = load_meta_model(teacher)
-    except BlrinferError as error:
-        raise BlrinferError(f"the teacher, which {option('teacher')} names, cannot be opened: {error}") from error
-    steps, length, batch_size = (100, 512, 2) if pick_device(device).type == "cpu" else (1000, 1024, 8)
-    length = window_length(stored, config.seq_len, length)
-    config = replace(config, steps=config.steps or steps, seq_len=length, batch_size=config.batch_size or batch_size)
-    same = asdict(config) | {
-        "model": fingerprint(folder),
-        "text file": fingerprint(config.text),
-        "teacher": [teacher, fingerprint(teacher)],
-    }
-    del same["gradient_checkpointing"]
-    tokenizer, model = load_tokenizer(folder), load(folder)
-    if meta_teacher.get_input_embeddings().num_embeddings != model.get_input_embeddings().num_embeddings:
-        raise BlrinferError(f"the teacher {teacher} has another vocabulary than {folder}")
-
-    with process_group(pick_device(device)) as (processes, where):
-        _require_memory(model, meta_teacher, config, memory := memory_budget(where, cap))
-        with (
-            resumable(folder_beside(output), same, processes) as scratch,
-            enforcing(memory),
-            open_streamed(teacher) as dense,
-        ):
-            run = Run(memory, processes, scratch, progress=True)
-            result, record = repeatably(where, lambda: _recovered(run, model, dense, tokenizer, config))
-            record = {"teacher": teacher, "text": source_name(config.text), **record}
-            check_destination(output, overwrite)
-            scratch.save(_SAVING)
-            if processes.is_main:
-                result.config.quantization_config.report.setdefault("recoveries", []).append(record)
-                save(publishable(result, tokenizer), output, overwrite)
-    return record if processes.is_main else None
+    with _teacher(teacher or None, inspect(folder)["report"], folder) as dense:
+        # A run that was killed as it wrote the output may replace that.
+        overwrite = overwrite or Scratch(folder_beside(output), SINGLE_PROCESS).done(_SAVING)
+        inputs = {"text": local_text(config.text), "images": config.images}
+        check_destination(output, overwrite, source=folder, teacher=dense, **inputs)
+        model = _load_intact(folder)
+        with process_group(pick_device(device)) as (processes, where):
+            job = Recovery(model, dense, config, memory_budget(where, cap), processes=processes)
+            with job.running(folder_beside(output), job.identity(folder), progress=True) as (result, scratch):
+                check_destination(output, overwrite)
+                scratch.save(_SAVING)
+                if processes.is_main:
+                    save(result, output, overwrite)
+    return records_of(result).report["recoveries"][-1] if processes.is_main else None

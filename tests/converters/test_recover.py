@@ -3,7 +3,7 @@ import torch
 
 import blrinfer
 from blrinfer.converters.resume import Scratch
-from blrinfer.converters.training import distillation, loop
+from blrinfer.converters.training import loop, students
 from blrinfer.models.checkpoint.summary import inspect
 from tests import processes, tiny
 from tests.kernels.cases import relative_error
@@ -48,8 +48,8 @@ def test_own_text_with_continuations_and_gradient_checkpointing(run, checkpoint,
 
 @pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.gpu)])
 def test_mixed_precision_keeps_the_statistics_in_float32(precision, run, checkpoint, tmp_path, monkeypatch):
-    types, damped = set(), distillation.damped
-    monkeypatch.setattr(distillation, "damped", lambda moment, share: types.add(moment.dtype) or damped(moment, share))
+    types, damped = set(), students.damped
+    monkeypatch.setattr(students, "damped", lambda moment, share: types.add(moment.dtype) or damped(moment, share))
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", precision)
     run("recover", checkpoint, "-o", tmp_path / "out", *QUICK, "--device", "cpu" if precision == "bf16" else "cuda")
     assert types == {torch.float32} and gain(tmp_path / "out") < 0.8
@@ -65,7 +65,7 @@ def test_interrupted_run_goes_on_to_the_same_result(run, checkpoint, tmp_path, m
     run("recover", checkpoint, "-o", tmp_path / "straight", *QUICK)
     save = Scratch.save
 
-    def save_and_stop(scratch, step, value):
+    def save_and_stop(scratch, step, value=None):
         save(scratch, step, value)
         if step == "fit-state" and value[0] == 17:
             raise KeyboardInterrupt
@@ -82,8 +82,9 @@ def test_interrupted_run_goes_on_to_the_same_result(run, checkpoint, tmp_path, m
     assert torch.equal(logits(tmp_path / "out"), logits(tmp_path / "straight"))
 
 
-def test_two_processes_match_one_with_both_batches(run, checkpoint, text_file, tmp_path):
-    flags = [*QUICK, "--text", text_file, "--samples", 0]
+@pytest.mark.parametrize("more", [(), ("--method", "frozen", "--steps", 6, "--rate", 0.005)], ids=["tiles", "frozen"])
+def test_two_processes_match_one_with_both_batches(more, run, checkpoint, text_file, tmp_path):
+    flags = [*QUICK, "--text", text_file, "--samples", 0, *more]
     run("recover", checkpoint, "-o", tmp_path / "one", *flags)
     processes.in_two_processes("recover", checkpoint, "-o", tmp_path / "two", *flags, "--batch-size", 4)
     one, two, start = (logits(folder) for folder in (tmp_path / "one", tmp_path / "two", checkpoint))

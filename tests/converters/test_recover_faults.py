@@ -73,7 +73,7 @@ def test_kills_after_every_step_give_the_files_of_no_kill(command, checkpoint, t
     step = then_killed(Scratch.save, lambda _, name, value=None: value[0] if name == "fit-state" else name)
     monkeypatch.setattr(Scratch, "save", step)
     monkeypatch.setattr(recover, "save", then_killed(recover.save, lambda *_: "saved"))
-    for _ in range(STEPS + 3):
+    for _ in range(STEPS + 4):
         assert command("out")[0] == 130
     assert command("out")[0] == 0
     assert {"windows", *range(1, STEPS + 1), "saved"} <= set(killed)

@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from blrinfer.converters.context import Run
 
 SECONDS_BETWEEN_SAVES = 120.0
-_STATE = "fit-state"
+STATE = "fit-state"  # the step of the scratch folder that a long run resumes from
 
 
 class Trainable(nn.Module, ABC):
-    """Changes to some layers, which start at zero. Calling it gives the layers' weights [out, in], by name."""
+    """Changes to a model, which start at zero. Those of whole layers give their weights [out, in] when called."""
 
     @abstractmethod
     def write_back(self) -> None:
@@ -25,12 +25,13 @@ class Trainable(nn.Module, ABC):
 class Schedule(NamedTuple):
     """The learning rate rises for `warm_up` steps, and falls in a straight line from `rate` to zero."""
 
-    batches: Sequence[list[int]]  # each step's samples, over all processes
+    batches: Sequence[Any]  # what each step's loss is called on, such as its samples over all processes
     rate: float
     warm_up: int
     validations: int = 1
     name: str | None = None  # a long run has one. It shows progress, and saves its state to resume from
     scale_gradients: bool = False  # as float16 needs
+    start: float | None = None  # the validation loss before training, if it is known
 
 
 def epochs(samples: int, count: int, seed: int) -> list[Tensor]:
@@ -40,21 +41,26 @@ def epochs(samples: int, count: int, seed: int) -> list[Tensor]:
 
 
 def train(
-    run: Run, tiles: Trainable, loss: Callable[[list[int]], Tensor], validate: Callable[[], float], plan: Schedule
+    run: Run,
+    tiles: Trainable,
+    loss: Callable[[Any], Tensor | Iterable[Tensor]],
+    validate: Callable[[], float],
+    plan: Schedule,
 ) -> bool:
     """Train the tiles with Adam, and write back those with the least validation loss. Return whether it ever fell.
 
-    `loss` returns this process's part of a batch's loss. The processes add their gradients.
+    `loss` returns this process's part of a batch's loss, whole or as terms that are computed one after another. The
+    processes add their gradients.
     """
     changes, steps = [change for change in tiles.parameters() if change.numel()], len(plan.batches)
     # Adam gets no floor under the gradients' size: in whitened coordinates they have no usual one.
     optimizer = torch.optim.Adam(changes, plan.rate, betas=(0.9, 0.98), eps=1e-30, fused=True)
     scaler = torch.amp.GradScaler(run.device.type, enabled=plan.scale_gradients)
     parts: list[Any] = [tiles, optimizer, scaler]
-    start = least = validate()
+    start = least = validate() if plan.start is None else plan.start
     done, best, saved_at = 0, list[Tensor](), time.monotonic()
-    if plan.name and run.scratch.done(_STATE):
-        done, least, best, states = run.scratch.load(_STATE)
+    if plan.name and run.scratch.done(STATE):
+        done, least, best, states = run.scratch.load(STATE)
         for part, state in zip(parts, states, strict=True):
             part.load_state_dict(state)
         run.say(f"Going on from step {done}, as saved in {run.scratch.folder}")
@@ -62,7 +68,9 @@ def train(
     for step in run.track(range(done, steps), plan.name) if plan.name else range(steps):
         optimizer.param_groups[0]["lr"] = plan.rate * min(1, (step + 1) / plan.warm_up) * (1 - step / steps)
         with torch.enable_grad():
-            scaler.scale(loss(plan.batches[step])).backward()
+            terms = loss(plan.batches[step])
+            for term in [terms] if isinstance(terms, Tensor) else terms:
+                scaler.scale(term).backward()
         for change in changes:
             change.grad = run.processes.all_reduce(torch.zeros_like(change) if change.grad is None else change.grad)
         scaler.step(optimizer)
@@ -76,7 +84,7 @@ def train(
         # The processes' clocks differ, and all must save together.
         due = step + 1 == steps or time.monotonic() - saved_at >= SECONDS_BETWEEN_SAVES
         if plan.name and any(run.processes.all_gather(due)):
-            run.scratch.save(_STATE, (step + 1, least, best, [part.state_dict() for part in parts]))
+            run.scratch.save(STATE, (step + 1, least, best, [part.state_dict() for part in parts]))
             saved_at = time.monotonic()
 
     if improved := least < start:

@@ -105,7 +105,7 @@ def card_text(
         _how_to_load(name, dense, needs_like),
         _table("Source and size", [("source", source or None), *shares, *sizes]),
         _table("Settings", [(key, report.get(key)) for key in (*_SETTINGS, "calibration_sha256")]),
-        _table("Recovery", [(key, recovered.get(key)) for key in ("teacher", "text", "steps", "batch_size")]),
+        _table("Recovery", [(key, recovered.get(key)) for key in ("method", "teacher", "text", "steps", "batch_size")]),
         _table("Quality on held-out inputs, with the dense model as baseline", sorted(quality.items())),
         "The figures are from when blrinfer made the model. The source's licence applies to it.",
     ]
