@@ -22,6 +22,14 @@ class _Part(NamedTuple):
     of: int = 1
 
 
+class Stack(NamedTuple):
+    """One of the dense model's stacked parameters, and the layers of each expert whose outputs make it up."""
+
+    shape: torch.Size
+    layers: list[str]
+    transposed: bool
+
+
 def _fused(transposed: bool) -> dict[str, _Part]:
     # These names must match none of the patterns by which transformers renames or merges tensors as it loads them.
     halves = {name: _Part("gate_up_proj", transposed, number, 2) for number, name in enumerate(("gating", "upward"))}
@@ -56,6 +64,18 @@ class SplitExperts(nn.Module):
         whole = stack.view(count, -1, stack.shape[-1])[expert]
         return (whole.t() if part.transposed else whole).chunk(part.of)[part.number]
 
+    @property
+    def is_transposed(self) -> bool:
+        """What the stacked module says of itself, which peft reads."""
+        return getattr(self._original[0], "is_transposed", False)
+
+    def stack(self, name: str) -> Stack:
+        layers = [layer for layer, part in self._parts.items() if part.stack == name]
+        return Stack(self._shapes[name], layers, self._parts[layers[0]].transposed)
+
+    def stack_names(self) -> list[str]:
+        return list(self._shapes)
+
     def groups(self) -> Iterator[list[str]]:
         """Yield the names of each group of layers that share an input."""
         *first, last = self._parts
@@ -80,10 +100,10 @@ class SplitExperts(nn.Module):
             return torch.stack([torch.cat([own(f"each.{n}.{layer}.{kind}") for layer in layers]) for n in experts])
 
         found = {}
-        for stack, shape in self._shapes.items():
-            layers = [layer for layer, part in self._parts.items() if part.stack == stack]
+        for stack in self._shapes:
+            shape, layers, transposed = self.stack(stack)
             weights = joined(layers, "weight")
-            found[stack] = (weights.mT if self._parts[layers[0]].transposed else weights).reshape(shape)
+            found[stack] = (weights.mT if transposed else weights).reshape(shape)
             found |= {f"{stack}_bias": joined(layers, "bias")} if self._has_bias else {}
         return found
 

@@ -59,6 +59,23 @@ def test_an_adapter_gives_the_same_logits_on_a_checkpoint_and_its_export(kind, t
     assert_interchangeable(*exported(blrinfer.load(FOLDER / kind, dtype=torch.float32), tmp_path), tmp_path)
 
 
+_SMALL = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "head_dim": 16}
+_SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 2, "num_experts_per_tok": 1}
+_FUSED = ["experts.gate_up_proj", "experts.down_proj"]
+
+
+@pytest.mark.parametrize(
+    ("name", "targets"),
+    [("gpt_oss", _FUSED), ("llama4_text", _FUSED), ("jetmoe", ["mlp.input_linear.weight", "mlp.output_linear.weight"])],
+)
+def test_other_layouts_of_experts(name, targets, tmp_path):
+    more = {"llama4_text": {"intermediate_size_mlp": 48}, "jetmoe": {"kv_channels": 16}}.get(name, {})
+    config = transformers.AutoConfig.for_model(name, **_SMALL, **more, initializer_range=0.2)
+    with pytest.warns(UserWarning, match="calibration"):
+        model = blrinfer.compress(transformers.AutoModelForCausalLM.from_config(config), 0.8, calibration="none")
+    assert_interchangeable(*exported(model, tmp_path), tmp_path, target_modules=[], target_parameters=targets)
+
+
 def sparse(name):
     """Half of the neurons are dead and the MLPs have full rank, so that they are pruned and stay dense."""
     model = tiny.model(name)

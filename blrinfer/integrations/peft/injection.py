@@ -14,7 +14,7 @@ from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from blrinfer.errors import BlrinferError
-from blrinfer.integrations.peft.layers import STACKS, LoraExperts, LoraLinear, placeholder, stack_placeholder
+from blrinfer.integrations.peft.layers import LoraExperts, LoraLinear, placeholder
 from blrinfer.models.checkpoint.schema import BlrinferConfig
 from blrinfer.models.experts import SplitExperts
 from blrinfer.models.layers import NEURON_ORDER, base_of, source_shape_of
@@ -84,9 +84,10 @@ def _sorted_mlps(model: nn.Module) -> list[_SortedMLP]:
 
 def _stand_in(real: Any) -> nn.Module:
     if isinstance(real, SplitExperts):
-        dense = nn.Module()
-        for stack in STACKS:
-            dense.register_parameter(stack, stack_placeholder(real, stack))
+        dense: Any = nn.Module()
+        dense.is_transposed = real.is_transposed
+        for name in (name for name in real.stack_names() if "." not in name):
+            dense.register_parameter(name, placeholder(real, *real.stack(name).shape))
         return dense
     height, width = source_shape_of(real)
     dense = nn.Linear(width, height, bias=False, device="meta")
@@ -106,9 +107,10 @@ def _check_weights_unused(model: nn.Module, config: Any, replaced: dict[Any, Any
     """Refuse options that would make peft copy or wrap a stand-in's weight, which has no values."""
     for name, module in model.named_modules():
         copied = name.endswith(tuple(config.modules_to_save or ())) and any(own in replaced for own in module.modules())
-        wrapped = module in replaced and any(
-            f".{name}.weight".endswith(f".{n}") for n in config.target_parameters or ()
-        )
+        # Of stacked experts, only those that lie in a submodule, as DBRX's do, take no adapter.
+        own = [n for n in module.stack_names() if "." in n] if isinstance(module, SplitExperts) else ["weight"]
+        targets = tuple(f".{target}" for target in config.target_parameters or ())
+        wrapped = module in replaced and any(f".{name}.{part}".endswith(targets) for part in own)
         if copied or wrapped:
             keyword = "modules_to_save" if copied else "target_parameters"
             raise BlrinferError(f"{keyword} names {name}, which is compressed or sorted; use target_modules for it")

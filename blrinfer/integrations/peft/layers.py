@@ -9,11 +9,6 @@ from peft.tuners.lora.layer import Linear, ParamWrapper
 from torch import Tensor, nn
 
 from blrinfer.errors import BlrinferError
-from blrinfer.models.experts import SplitExperts
-from blrinfer.models.layers import source_shape_of
-
-# The layers of one expert whose outputs make up each of transformers' stacked parameters.
-STACKS = {"gate_up_proj": ("gating", "upward"), "down_proj": ("out",)}
 
 
 class _Unmergeable:
@@ -40,12 +35,6 @@ def placeholder(module: nn.Module, *shape: int) -> nn.Parameter:
     return nn.Parameter(like.new_zeros(()).expand(shape), requires_grad=False)
 
 
-def stack_placeholder(experts: SplitExperts, stack: str) -> nn.Parameter:
-    """Return a placeholder [experts, out, in] for one of the dense model's stacked parameters."""
-    height, width = source_shape_of(experts.each[0][STACKS[stack][0]])
-    return placeholder(experts, len(experts.each), len(STACKS[stack]) * height, width)
-
-
 def _with_update(layer: Callable[[Tensor], Tensor], a: Tensor, b: Tensor, x: Tensor) -> Tensor:
     y = layer(x)
     return (y + x.to(a.dtype) @ a.T @ b.T).to(y.dtype)
@@ -55,18 +44,21 @@ class LoraExperts(_Unmergeable, ParamWrapper):
     """LoRA on one stacked parameter of experts that are stored as layers. Each expert adds its own part."""
 
     def get_param(self) -> nn.Parameter:
-        return stack_placeholder(self.get_base_layer(), self.parameter_name)
+        experts = self.get_base_layer()
+        return placeholder(experts, *experts.stack(self.parameter_name).shape)
 
     def forward(self, *args: Any, each: list[Mapping[str, Any]] | None = None, **kwargs: Any) -> Tensor:
         """Run the experts. peft nests a wrapper for each stack, so the outer passes on its layers as `each`."""
         if kwargs.pop("adapter_names", None) is not None:
             raise BlrinferError("a batch cannot mix adapters on the experts of a mixture")
-        experts, names = self.get_base_layer(), STACKS[self.parameter_name]
+        _, names, transposed = (experts := self.get_base_layer()).stack(self.parameter_name)
         layers = [dict(expert.items()) for expert in each or experts.each]
         for adapter in [] if self.disable_adapters else filter(self.lora_A.__contains__, self.active_adapters):
             all_a = self.lora_A[adapter].weight.unflatten(0, (len(layers), -1))
             all_b = (self.lora_B[adapter].weight * self.scaling[adapter]).unflatten(1, (-1, len(layers)))
             for expert, a, b in zip(layers, all_a, all_b.unbind(2), strict=True):
+                if transposed != experts.is_transposed:  # peft then takes the inputs for the outputs
+                    a, b = b.T, a.T
                 for name, part in zip(names, b.chunk(len(names)), strict=True):
                     expert[name] = partial(_with_update, expert[name], a, part)
         if self.base_layer is not experts:
