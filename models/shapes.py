@@ -10,8 +10,11 @@ sys.path.append(str(Path(__file__).parents[1]))  # for workbench/
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from blrinfer.formats.grid import Grid
+from blrinfer.formats.grid import Grid, rotation_for
+from blrinfer.formats.rotated import RotatedLayout
 from blrinfer.formats.tlr import TLRLayout
+from blrinfer.formats.trellis import Trellis
+from blrinfer.models.checkpoint.schema import FORMAT_VERSION, BlrinferConfig, layer_records
 from blrinfer.models.layers import dense_layers, find_blocks, replace_layer, resize, weight_of
 from blrinfer.models.linear import CompressedLinear
 from workbench.synthetic import random_weight, varied_layout
@@ -51,4 +54,22 @@ def build(shape: Path, variant: str, device: torch.device) -> Any:
     for name, layout in layouts.items():
         if isinstance(layout, TLRLayout):
             replace_layer(blocks, name, CompressedLinear(random_weight(layout, torch.bfloat16, device), None))
+    return model.eval()
+
+
+def build_trellis(shape: Path, bits: int) -> Any:
+    """Return a random model on the host, ready to be saved, in which each layer is one dense tile of trellis codes."""
+    model = build_meta_model(shape)
+    blocks, shapes, scales = find_blocks(model)[1], layer_shapes(model), {}
+    for name in shapes:
+        resize(blocks.get_submodule(name), 1, 1)
+    model.to_empty(device="cpu").init_weights()
+    for name, (height, width) in shapes.items():
+        tile = RotatedLayout((height,), (width,), *[((width,),)] * 2, alignment=64, rotation=rotation_for(width))
+        weight = random_weight(tile, torch.bfloat16, "cpu", Trellis(bits=((bits,),)))
+        # Layers that read one input share its scales, as the converter's do, and can therefore be joined.
+        weight.tensors["input_scales"].copy_(scales.setdefault(width, weight.tensors["input_scales"]))
+        replace_layer(blocks, name, CompressedLinear(weight, None))
+    records = {"layers": layer_records(model), "reordered": {}, "report": {}}
+    model.config.quantization_config = BlrinferConfig(format_version=FORMAT_VERSION, **records)
     return model.eval()
