@@ -148,7 +148,7 @@ def linear_values(model: Any, config: Config) -> tuple[float, int]:
 
 def _check_heads(model: Any, shards: int) -> None:
     text_config = model.config.get_text_config() if hasattr(getattr(model, "config", None), "get_text_config") else None
-    if (heads := getattr(text_config, "num_attention_heads", 0)) % shards:
+    if type(heads := getattr(text_config, "num_attention_heads", 0)) is int and heads % shards:
         raise BlrinferError(f"{option('tensor_parallel', shards)} does not divide the model's {heads} attention heads")
 
 

@@ -15,6 +15,7 @@ from blrinfer.models.checkpoint.modules import module_config
 from blrinfer.models.checkpoint.schema import METHOD, WIDENED, quantization_method
 from blrinfer.models.checkpoint.sources import MERGE_ADAPTER
 from blrinfer.models.experts import split_experts
+from blrinfer.models.families import modality_of
 from blrinfer.models.layers import (
     compressed_layers,
     dense_layers,
@@ -33,6 +34,11 @@ def _towers(model: Any, config: Config) -> list[str]:
     main, towers = find_blocks(model)[0], find_towers(model)
     if not (config.towers or model.config.is_encoder_decoder):
         return [main]
+    if model.config.is_encoder_decoder and modality_of(model) == "text":  # text does not reach a vision tower
+        parts = (own for own in model.modules() if isinstance(own, PreTrainedModel) and modality_of(own) != "text")
+        unreached = {module for own in parts for module in own.modules()}
+        towers = {name: own for name, own in towers.items() if own not in unreached} or towers
+        main = main if main in towers else next(iter(towers))
     # Images reach only their own tower. A list of small heads or projections is none.
     within = set((model if config.images is None else model.get_encoder(modality="image")).modules())
     others = [name for name, own in towers.items() if own in within and len(dense_layers(own)) >= 3 * len(own)]

@@ -22,3 +22,8 @@ def test_it_keeps_its_class_tensors_and_files_and_shrinks(kind, tmp_path, monkey
     data = write_data(tmp_path / "data")
     assert {name: walk(name, tmp_path, data) for name in KINDS[kind]} == dict.fromkeys(KINDS[kind])
     assert check_in_a_new_process(tmp_path) == sorted(KINDS[kind])
+
+
+def test_layers_that_never_run_are_named_before_the_work_if_they_fill_the_size(tmp_path):
+    refusal = walk("TrOCRForCausalLM", tmp_path, tmp_path)  # a decoder, whose attention to an encoder is idle
+    assert "--bits is 4" in refusal and "encoder_attn" in refusal

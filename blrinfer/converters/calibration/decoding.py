@@ -11,7 +11,7 @@ from transformers.cache_utils import DynamicLayer, StaticCache
 
 from blrinfer.compat import attention_implementation, using_attention
 from blrinfer.converters.context import deterministic_mode
-from blrinfer.errors import BlrinferError
+from blrinfer.errors import BlrinferError, option
 from blrinfer.models.graphs import replaying, static_cache
 from blrinfer.models.layers import cache_keyword
 
@@ -51,7 +51,7 @@ def _called(model: Any, length: int) -> Step:
         output = model(input_ids=tokens, use_cache=True, logits_to_keep=1, **{keyword: cache})
         if (cache := output.get(keyword)) is None:
             raise BlrinferError(
-                f"{type(model).__name__} returns no cache, so it cannot sample text; give it a text file"
+                f"{type(model).__name__} returns no cache, so sampling fails; give a {option('calibration')} text"
             )
         for number, layer in enumerate(getattr(cache, "layers", ()) if begins else ()):
             if type(layer) is DynamicLayer and layer.get_seq_length():

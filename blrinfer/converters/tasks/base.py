@@ -1,5 +1,6 @@
 """The task of any module, from which the others derive, and that of a diffusion transformer."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -12,11 +13,11 @@ from blrinfer.converters.calibration.data import Split, denoising_inputs
 from blrinfer.converters.config import Config
 from blrinfer.converters.context import Run
 from blrinfer.converters.resources import Plan
-from blrinfer.errors import BlrinferError
+from blrinfer.errors import BlrinferError, option
 from blrinfer.eval.scores import ROWS_AT_ONCE, output_error
 from blrinfer.models.adapter import ModelAdapter, WholeModelAdapter, adapter_type
 from blrinfer.models.examples import outputs_of
-from blrinfer.models.layers import target_towers
+from blrinfer.models.layers import dense_layers, target_towers, weight_of
 from blrinfer.models.streaming import StreamedModel
 
 NOTHING_LEFT = "no linear layer is left to compress: each must be selected, and run once in a pass"
@@ -83,7 +84,27 @@ class Task:
                 if not whole.wiring(first, whole.block(first), whole.embed(), lambda _: True).names:
                     raise BlrinferError(f"in the {name}, {NOTHING_LEFT}")
                 run.say(f"The {name} is compressed as one block, because {obstacle}")
+            else:
+                self._check_room(kind(source, run.device, samples[:1], for_fitting=True, tower=tower))
             self._adapter_types[tower] = kind
+
+    def _check_room(self, adapter: ModelAdapter) -> None:
+        """Refuse a size that the layers which must stay dense would fill. One block of each build is traced."""
+        source, config, stream = adapter.source, self.config, adapter.embed()
+        traced, left, total = dict[tuple[str, ...], list[str]](), dict[str, int](), 0
+        for index in adapter.indices:
+            sizes = {name: weight_of(layer).numel() for name, layer in dense_layers(source.blocks[index]).items()}
+            if (build := tuple(sizes)) not in traced:
+                traced[build] = adapter.wiring(index, adapter.block(index), stream, lambda _: True).names
+            left |= {adapter.record_name(index, name): sizes[name] for name in sizes.keys() - traced[build]}
+            total += sum(sizes.values())
+        share = sum(left.values()) / total
+        for name, taken in (("bits", share * 8 * source.dtype.itemsize), ("keep", share)):
+            if left and taken >= (given := getattr(config, name) or math.inf) and not config.recipe.ranks:
+                raise BlrinferError(
+                    f"{option(name)} is {given:g}, and the layers that must stay dense take {taken:.3g} alone. Those, "
+                    f"such as {min(left)}, share a weight or do not run once for each token of the calibration"
+                )
 
     def adapter(self, run: Run, source: StreamedModel, samples: Any, plan: Plan, tower: int = 0) -> ModelAdapter:
         """Return a tower's adapter over this process's shard of the samples."""

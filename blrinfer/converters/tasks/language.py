@@ -15,6 +15,7 @@ from blrinfer.converters.tasks.base import Task, cross_entropy_gradient, token_d
 from blrinfer.errors import explained, option
 from blrinfer.eval.perplexity import evaluate_within
 from blrinfer.models.adapter import ModelAdapter, require_blockwise
+from blrinfer.models.adapter.probing import probe_tokens
 from blrinfer.models.layers import check_tokens
 from blrinfer.models.streaming import StreamedModel
 
@@ -34,8 +35,12 @@ class LanguageModeling(Task):
     def tokenizer(self) -> Any:
         return getattr(self.preprocessor, "tokenizer", self.preprocessor)
 
+    def _probe_text(self, run: Run, source: StreamedModel) -> None:
+        self._adapter_types = {0: (kind := require_blockwise(source, run.device))}
+        self._check_room(kind(source, run.device, probe_tokens(source)[:1], for_fitting=True))
+
     def samples(self, run: Run, source: StreamedModel, plan: Plan) -> Split:
-        self._adapter_types = {0: require_blockwise(source, run.device)}
+        self._probe_text(run, source)
         if not run.scratch.done("windows"):
             run.scratch.save("windows", self._own_samples(run, source, plan))
         return run.scratch.load("windows", [Split])
@@ -56,7 +61,7 @@ class LanguageModeling(Task):
         return Split(windows[: plan.samples, : plan.length], windows[plan.samples :, : plan.length])
 
     def rehearse(self, run: Run, source: StreamedModel, plan: Plan) -> None:
-        require_blockwise(source, run.device)
+        self._probe_text(run, source)
         if self.config.calibration in ("self", "none"):
             plan = plan._replace(samples=1, held_out=1, length=3, sampling=plan.sampling._replace(length=3, batch=2))
         elif self.tokenizer is None:  # as of a folder with only a config

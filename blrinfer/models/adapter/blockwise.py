@@ -1,6 +1,7 @@
 """The adapter for a tower whose blocks take only the hidden state from one another."""
 
 import copy
+import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -72,7 +73,9 @@ class ModelAdapter:
         self._joins_samples, model = self.is_text, source.meta_model
         self.indices, self._targets = (source.towers or [range(0)])[tower], tower_layers(source, tower)
         configs = (source.config, source.config.get_text_config(decoder=True)) if source.config else ()
-        self._caches = any(getattr(config, "use_cache", False) for config in configs)
+        self._caches = any(getattr(config, "use_cache", False) for config in configs) and (
+            model.can_generate() or "use_cache" in inspect.signature(model.forward).parameters
+        )
         self._base = next(f"{name}." for name, module in model.named_modules() if module is base_of(model))
         widest = max(min(shape_of(layer)) for layer in self._targets.values())
         self.hidden_size: int = source.config.get_text_config().hidden_size if self.is_text else widest

@@ -61,12 +61,16 @@ def adapter_type(
     return WholeModelAdapter, obstacle
 
 
-def require_blockwise(source: StreamedModel, device: torch.device) -> type[ModelAdapter]:
-    """Return the adapter for a language model on windows of text, or refuse one that cannot run a block at a time."""
+def probe_tokens(source: StreamedModel) -> Tensor:
+    """Return two short windows of random tokens."""
     length = min(_PROBE_TOKENS, context_length(source.config) or _PROBE_TOKENS)
     vocabulary = source.meta_model.get_input_embeddings().num_embeddings
-    tokens = torch.randint(vocabulary, (2, length), generator=torch.Generator().manual_seed(0))
-    kind, obstacle = adapter_type(source, device, tokens)
+    return torch.randint(vocabulary, (2, length), generator=torch.Generator().manual_seed(0))
+
+
+def require_blockwise(source: StreamedModel, device: torch.device) -> type[ModelAdapter]:
+    """Return the adapter for a language model on windows of text, or refuse one that cannot run a block at a time."""
+    kind, obstacle = adapter_type(source, device, probe_tokens(source))
     if obstacle:
         raise BlrinferError(
             f"{type(source.meta_model).__name__} cannot run a block at a time, because {obstacle}; blrinfer.compress "

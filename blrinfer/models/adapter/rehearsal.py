@@ -36,4 +36,6 @@ def stand_in(meta_model: Any) -> StreamedModel:
     def value(_: str, tensor: Tensor) -> Tensor:
         return _banded(tensor.shape, tensor.dtype) if isinstance(tensor, nn.Parameter) else tensor
 
-    return StreamedModel.of(copy_module(model, value))
+    found = StreamedModel.of(copy_module(model, value))
+    found.dtype = meta_model.dtype  # which sizes are counted in
+    return found
