@@ -107,6 +107,14 @@ def test_the_command_takes_the_fullest_method_that_fits_and_says_which(run, chec
         assert code == 0 and re.search(f"Method +{method}", printed) and f"The method is {method}" in err
 
 
+@pytest.mark.filterwarnings("ignore:.*without calibration")
+@pytest.mark.parametrize(("keep", "method"), [(1, "frozen"), (0.5, "tiles")])
+def test_a_model_that_is_only_quantized_keeps_its_codes(keep, method):
+    model = blrinfer.compress(dense := tiny.model(), keep, factor_dtype="int4", calibration="none", progress=False)
+    config, memory = RecoveryConfig(seq_len=8, batch_size=1), MemoryBudget(HOST, 2**30)
+    assert plan_recovery(model, dense, config, memory, SINGLE_PROCESS, True).method == method
+
+
 def llama(hidden, width, blocks, vocabulary, kv_heads):
     sizes = {"hidden_size": hidden, "intermediate_size": width, "num_hidden_layers": blocks, "vocab_size": vocabulary}
     config = transformers.LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=kv_heads)

@@ -80,7 +80,7 @@ def train(
             if (found := validate()) < least:
                 least, best = found, [change.detach().clone() for change in changes if step + 1 < steps]
             if plan.name:
-                run.say(f"Step {step + 1}: held-out divergence {found:.4f}, from {start:.4f}")
+                run.say(f"Step {step + 1}: held-out divergence {found:.4g}, from {start:.4g}")
         # The processes' clocks differ, and all must save together.
         due = step + 1 == steps or time.monotonic() - saved_at >= SECONDS_BETWEEN_SAVES
         if plan.name and any(run.processes.all_gather(due)):

@@ -13,7 +13,6 @@ from blrinfer.distributed import ProcessGroup
 from blrinfer.errors import BlrinferError, option
 from blrinfer.eval.perplexity import least_bytes
 from blrinfer.eval.scores import ROWS_AT_ONCE
-from blrinfer.formats.rotated import RotatedLayout
 from blrinfer.models.embeddings import QuantizedHead
 from blrinfer.models.footprint import footprint
 from blrinfer.models.layers import compressed_layers, shape_of, target_layers, tensor_bytes
@@ -36,10 +35,12 @@ class RecoveryPlan(NamedTuple):
 
 
 def _methods(model: Any, asked: str) -> list[str]:
-    rotated = any(isinstance(layer.layout, RotatedLayout) for layer in compressed_layers(model).values())
-    if rotated and asked == "tiles":
+    layers = compressed_layers(model).values()
+    if (searched := any(layer.codec.searched for layer in layers)) and asked == "tiles":
         raise BlrinferError(f"trellis codes would lose more in a new search than they won; drop {option('method')}")
-    return [asked] if asked != "auto" else ["frozen"] if rotated else list(RECOVERY_METHODS)
+    # Where rounding is the only error, rounding the trained tiles brings it all back.
+    rounded = all(layer.codec.quantized and layer.layout.values >= math.prod(shape_of(layer)) for layer in layers)
+    return [asked] if asked != "auto" else ["frozen"] if searched or rounded else list(RECOVERY_METHODS)
 
 
 def _student_bytes(model: Any, method: str) -> int:
