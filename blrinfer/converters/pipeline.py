@@ -14,11 +14,11 @@ from blrinfer.converters.config import Config
 from blrinfer.converters.context import Conversion, Run, repeatably
 from blrinfer.converters.estimate import step_seconds
 from blrinfer.converters.methods.embeddings import quantize_embeddings
-from blrinfer.converters.resources import Plan, bytes_for_layers
+from blrinfer.converters.resources import Plan, bytes_for_layers, changes_layers
 from blrinfer.converters.result import Result
 from blrinfer.converters.tasks.base import NOTHING_LEFT, Task
 from blrinfer.converters.validation import check_finite
-from blrinfer.errors import BlrinferError
+from blrinfer.errors import BlrinferError, option
 from blrinfer.models.adapter.blockwise import tower_layers
 from blrinfer.models.checkpoint.schema import BlrinferConfig
 from blrinfer.models.layers import target_layers, weight_of
@@ -79,7 +79,7 @@ def _compress_blocks(run: Conversion, surveys: dict[int, BlockSurvey], budget: B
 
 def _convert(run: Run, task: Task, source: StreamedModel, plan: Plan) -> tuple[StreamedModel, BlrinferConfig]:
     config, result = task.config, Result(source, run.scratch)
-    limits = _limits(source, config, bytes_for_layers(source.meta_model, plan.extra_bytes, config))
+    limits = _limits(source, config, most_bytes := bytes_for_layers(source.meta_model, plan.extra_bytes, config))
     if resumes := run.scratch.done("checked"):
         run.say(f"Going on from what is finished in {run.scratch.folder}")
     else:
@@ -94,7 +94,7 @@ def _convert(run: Run, task: Task, source: StreamedModel, plan: Plan) -> tuple[S
     if not resumes:
         run.scratch.save("checked")
     result.embeddings = quantize_embeddings(result.model.meta_model, source, config, split.calibration, run.device)
-    if config.truncates or config.factor_dtype != "auto":
+    if changes_layers(source.meta_model, config, most_bytes):
         # Without calibration, one sample still serves to trace the blocks.
         samples = (
             split.calibration
@@ -109,6 +109,8 @@ def _convert(run: Run, task: Task, source: StreamedModel, plan: Plan) -> tuple[S
             _compress_blocks(conversion, surveys, _allocate(conversion, tower, surveys, own), result)
             del conversion
             release_pinned_memory(run.device)
+    elif config.counts_bytes:
+        run.say(f"The linear layers already fit {option(config.size_flag)}, so they are stored as they are")
     return result.model, result.records(config, task.figures(run, result.model, source, split))
 
 

@@ -7,16 +7,19 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from transformers import PreTrainedModel
 
+from blrinfer.converters.allocation.solver import INDEX_BYTES
 from blrinfer.converters.calibration.sampling import HOST_CACHE_BYTES, sequence_bytes
-from blrinfer.converters.config import Config
+from blrinfer.converters.config import TRELLIS, Config
 from blrinfer.converters.methods.embeddings import embedding_savings
-from blrinfer.converters.recipe import Recipe
 from blrinfer.data.text import window_length
 from blrinfer.errors import BlrinferError, option
 from blrinfer.eval.perplexity import least_bytes
 from blrinfer.eval.scores import ROWS_AT_ONCE
+from blrinfer.formats.trellis import BLOCK
 from blrinfer.models.checkpoint.schema import WIDENED, quantization_method
+from blrinfer.models.checkpoint.summary import VALUES_AN_INDEX
 from blrinfer.models.devices import bfloat16_pays
 from blrinfer.models.experts import experts_in
 from blrinfer.models.footprint import Footprint, footprint, running_memory
@@ -33,8 +36,11 @@ _SHORTEST_TEXT = 16
 _FEWEST_BITS = 1
 _HARMLESS_TEXT = 512  # tokens. Rather than cut a text shorter, sampling takes more memory than the other steps
 _MARGIN = 1.1  # over the bytes of live tensors, for gaps between them and the solvers' workspaces
-# Bounds on what config.json, the model card, the files' headers and the padding of groups take.
-_BYTES_A_CHECKPOINT, _BYTES_A_LAYER, _BYTES_A_TILE = 2**14, 2000, 60
+# Bounds on what config.json, the model card and the files' headers take, beside the names in them.
+_BYTES_A_CHECKPOINT, _BYTES_A_LAYER, _BYTES_A_TENSOR, _BYTES_A_TILE_ROW, _BYTES_A_TILE = 12_000, 600, 105, 80, 75
+_BYTES_IN_AN_INDEX = 45
+_ONE_FILE = 10**8  # bytes. A smaller checkpoint has no index
+_TENSORS_A_LAYER = 5  # at the most: two factors, their scales, and those of the inputs
 
 
 class Sampling(NamedTuple):
@@ -63,28 +69,60 @@ def batch_tokens(device: torch.device, hidden_size: int) -> int:
     return 2048 if device.type == "cpu" else min(2**13, max(2**12, 2**23 // hidden_size))
 
 
-def _bytes_at(bits: float, model: Any, recipe: Recipe) -> int:
+def _unavoidable(model: Any, config: Config) -> tuple[int, int]:
+    """Return the values and bytes that linear layers take at any size: those left dense, and sorted MLPs' indices."""
     weights = {name: weight_of(layer) for name, layer in target_layers(model).items()}
-    count, excluded = sum(map(torch.numel, weights.values())), [w for n, w in weights.items() if not recipe.selects(n)]
-    if (least := 8 * sum(weight.nbytes for weight in excluded) / count) >= bits:
+    hidden = min(own.shape[1] for own in weights.values())
+    excluded = [weights.pop(name) for name in list(weights) if not config.recipe.selects(name)]
+    sorts = isinstance(model, PreTrainedModel) and config.calibrates
+    neurons = sum(own.shape[1] for own in weights.values() if sorts and own.shape[1] > max(hidden, len(own)))
+    values, nbytes = sum(map(torch.numel, excluded)), sum(own.nbytes for own in excluded)
+    return values + VALUES_AN_INDEX * neurons, nbytes + INDEX_BYTES * neurons
+
+
+def _check_keep(model: Any, config: Config) -> None:
+    least = _unavoidable(model, config)[0] / linear_values(model, config)[1]
+    if config.keep < 1 and config.keep <= least < 1 and not config.recipe.ranks:
+        raise BlrinferError(
+            f"{option('keep')} is too small: the layers and indices that cannot be compressed take {least:.3g} alone"
+        )
+
+
+def _bytes_at(bits: float, model: Any, config: Config) -> int:
+    count = linear_values(model, config)[1]
+    if (least := 8 * _unavoidable(model, config)[1] / count) >= bits:
         raise BlrinferError(
             f"{option('bits')} is {bits:g}, and the layers that the recipe leaves dense take {least:.3g} alone"
         )
     return math.floor(Fraction(str(bits)) * count / 8)
 
 
+def _record_bytes(model: Any, config: Config) -> int:
+    """Return a bound on the bytes that describe the model. A header names a tensor twice, once for its checksum."""
+    total, layers = _BYTES_A_CHECKPOINT, target_layers(model)
+    if isinstance(model, PreTrainedModel):
+        total += len(model.config.to_json_string())  # a classifier's labels can take megabytes
+    weights, indexed = {id(layer.weight) for layer in layers.values()}, (config.max_size or 0) >= _ONE_FILE
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        listed = 2 * len(name) + _BYTES_A_TENSOR + (len(name) + _BYTES_IN_AN_INDEX) * indexed
+        total += listed * (_TENSORS_A_LAYER if id(tensor) in weights else 1)
+    shards = 3 * config.tensor_parallel if config.tensor_parallel > 1 else 1  # those of q, k and v in one layer
+    for name, layer in layers.items():
+        heights, widths, _ = config.tiling(*shape_of(layer), 1)  # a hidden size of 1 gives the most tiles
+        tiles = shards * len(heights) * (_BYTES_A_TILE_ROW + _BYTES_A_TILE * len(widths))
+        total += 3 * len(name) + _BYTES_A_LAYER + tiles
+    return total
+
+
 def bytes_for_layers(model: Any, extra_bytes: int, config: Config) -> float:
     """Return what `bits` allows, or `max_size` leaves, for the weights of the linear layers that keep counts."""
     if config.bits is not None:
-        return _bytes_at(config.bits, model, config.recipe)
+        return _bytes_at(config.bits, model, config)
     if config.max_size is None:
         return math.inf
     weights = [weight_of(layer) for layer in target_layers(model).values()]
-    tilings = (config.tiling(len(own), own.shape[1], 1) for own in weights)  # a hidden size of 1 gives the most tiles
     other = tensor_bytes(model) - sum(weight.nbytes for weight in weights) - embedding_savings(model, config)
-    a_tile = _BYTES_A_TILE * (3 * config.tensor_parallel if config.tensor_parallel > 1 else 1)  # shards of q, k, v
-    other += _BYTES_A_CHECKPOINT + sum(_BYTES_A_LAYER + a_tile * len(t.heights) * len(t.widths) for t in tilings)
-    other += extra_bytes
+    other += _record_bytes(model, config) + extra_bytes
     if config.fit_gpu is not None and config.max_size - other < sum(map(torch.numel, weights)) * _FEWEST_BITS / 8:
         beside = running_memory(model, 0, config.context)
         raise BlrinferError(
@@ -92,10 +130,10 @@ def bytes_for_layers(model: Any, extra_bytes: int, config: Config) -> float:
             f"weight: {beside['context']} tokens take {show_size(beside['total'])} with the CUDA context, and what is "
             f"not compressed {show_size(other)}. Give a shorter {option('context')}, or a smaller model"
         )
-    if config.max_size <= other:
+    if config.max_size <= (least := other + _unavoidable(model, config)[1]):
         raise BlrinferError(
             f"{option('max_size')} is {show_size(config.max_size)}, and what is not compressed takes "
-            f"{show_size(other)} alone: embeddings, norms, the tokenizer and the records"
+            f"{show_size(least)} alone: embeddings, norms, the tokenizer, the records and any layers left dense"
         )
     return config.max_size - other
 
@@ -107,11 +145,19 @@ def fitting_gpu(model: Any, config: Config) -> Config:
     return replace(config, max_size=config.fit_gpu - beside["total"], context=beside["context"])
 
 
-def _block_bytes(size: Footprint, tokens: int, itemsize: int) -> int:
+def changes_layers(model: Any, config: Config, most_bytes: float) -> bool:
+    """Return whether the linear layers must change at all. Those that fit `most_bytes` are best as they are."""
+    dense_bytes = sum(weight_of(layer).nbytes for layer in target_layers(model).values())
+    return config.keep < 1 or config.factor_dtype != "auto" or most_bytes < dense_bytes
+
+
+def _block_bytes(size: Footprint, tokens: int, itemsize: int, config: Config) -> int:
     """Return the peak of a block's survey, fit or reconstruction. `itemsize` is that of the activations."""
     weights, linear = 4 * size.block, 4 * sum(map(math.prod, size.layers))
     moments, largest = 4 * sum(height**2 for height, _ in size.layers), 4 * size.widest**2
     moments += max(0, 4 * sum(width**2 for _, width in size.layers) - 2 * largest)  # with experts, Hessians count too
+    if TRELLIS in config.codecs:  # which holds one more Hessian, or a byte for each choice of the search on a diagonal
+        moments += max(largest, size.hidden * BLOCK * 2 ** (config.method.state_bits - 1))
     activations = tokens * (8 * size.widest * itemsize + 60 * size.hidden)
     return int(_MARGIN * (weights + max(3 * linear + moments + 6 * largest, 7.5 * linear + activations)))
 
@@ -155,6 +201,7 @@ def _check_heads(model: Any, shards: int) -> None:
 def plan_conversion(model: Any, config: Config, memory: MemoryBudget, processes: int = 1, on_text: bool = True) -> Plan:
     """Plan the conversion of a meta model, and refuse one that the device's memory cannot hold."""
     _check_heads(model, config.tensor_parallel)
+    _check_keep(model, config)
     (stored, linear), weights = linear_values(model, config), map(weight_of, target_layers(model).values())
     dense_bytes = sum(weight.nbytes for weight in weights)
     fitted = min(stored * config.codecs[0].bytes_per_value(dense_bytes // linear), bytes_for_layers(model, 0, config))
@@ -175,7 +222,7 @@ def plan_conversion(model: Any, config: Config, memory: MemoryBudget, processes:
 
     batch = max(length, min(batch_tokens(device, size.hidden), count * length))
     # BLAST holds the roots of whole moments as well as those of its tiles.
-    block = _block_bytes(size, batch, itemsize) * (9 if config.structure == "blast" else 8) // 8
+    block = _block_bytes(size, batch, itemsize, config) * (9 if config.structure == "blast" else 8) // 8
     ends = size.end_bytes + 8 * ROWS_AT_ONCE * size.vocabulary
     head = ends + size.vocabulary * (2 * size.hidden + 3 * length * itemsize) + 8 * size.block
     least = max(LIBRARY_BYTES + max(block, head), least_bytes([size, size], length))

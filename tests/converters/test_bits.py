@@ -6,16 +6,19 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import blrinfer
 from blrinfer.converters.api import compress_to
 from blrinfer.converters.blocks import working
 from blrinfer.converters.config import Config, Method
+from blrinfer.converters.resources import plan_conversion
 from blrinfer.converters.training.reconstruction import Reconstruction
 from blrinfer.converters.training.scales import in_float32
 from blrinfer.models.checkpoint.summary import inspect, summarize
-from blrinfer.models.layers import compressed_layers
-from tests import tiny
+from blrinfer.models.layers import compressed_layers, tensor_bytes
+from blrinfer.models.memory import HOST, MemoryBudget
+from tests import processes, tiny
 
 CONFIG = Config(1.0, samples=16, seq_len=32)
 
@@ -30,11 +33,47 @@ def converted(source, folder, bits, **method):
 
 
 def test_more_bits_give_a_better_model_and_are_never_exceeded():
-    dense, asked = tiny.model(dtype=torch.bfloat16), (1, 1.7, 3, 5.25, 16)
+    dense, asked = tiny.model(dtype=torch.bfloat16), (1, 1.7, 3, 5.25, 12)
     models = [blrinfer.compress(dense, bits=bits, **tiny.QUICK) for bits in asked]
     for bits, model in zip(asked, models, strict=True):
         assert 0.9 * bits < summarize(model)["bits"] <= bits
     assert sorted(map(divergence, models), reverse=True) == list(map(divergence, models))
+
+
+@pytest.mark.parametrize("size", [{"bits": 16}, {"max_size": "1GB"}])
+def test_a_source_that_fits_is_stored_as_it_is(size):
+    model = blrinfer.compress(dense := tiny.model(dtype=torch.bfloat16), **size, **tiny.QUICK)
+    torch.testing.assert_close(model.state_dict(), dense.state_dict(), rtol=0, atol=0)
+
+
+def one_block(hidden, neurons, **more):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": hidden, "intermediate_size": neurons, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return LlamaForCausalLM(LlamaConfig(**sizes, vocab_size=96, initializer_range=0.1, **more)).bfloat16()
+
+
+def test_a_size_allows_for_the_records_of_many_tiles_and_for_a_long_config(tmp_path):
+    options = tiny.QUICK | {"samples": 2, "grid": "strips:64"}
+    blrinfer.compress(one_block(16, 1024, notes="n" * 30_000), max_size="130kB", **options).save_pretrained(tmp_path)
+    assert 100_000 < sum(file.stat().st_size for file in tmp_path.iterdir()) <= 130_000
+
+
+def test_the_plan_allows_for_the_trellis_code_and_a_width_of_2048_fits_in_4_gib():
+    with torch.device("meta"):
+        model = one_block(2048, 8192)
+    plain, coded = (plan_conversion(model, own, MemoryBudget(HOST, 2**32)) for own in (Config(), Config(1.0, bits=3)))
+    assert coded.least_bytes > plain.least_bytes + 4 * 8192**2
+    assert tensor_bytes(model) - coded.output_bytes == (16 - 3) * 16 * 2048**2 // 8
+
+
+def test_two_processes_do_as_well_as_one(tmp_path):
+    for part in (one_block(32, 64), tiny.tokenizer()):
+        part.save_pretrained(source := tmp_path / "dense")
+    flags = ("--bits", 3, "--samples", 16, "--seq-len", 32, "--device", "cpu", "--json")  # enough to train the scales
+    two = json.loads(processes.in_two_processes("compress", source, "-o", tmp_path / "two", *flags))
+    one = converted(source, tmp_path / "one", 3)
+    assert two["bits"] == one["bits"] <= 3
+    assert two["held_out"]["kl_divergence"] == pytest.approx(one["held_out"]["kl_divergence"], rel=0.25)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -128,6 +167,9 @@ def test_drift_correction_and_reconstruction_see_the_rounded_weights(monkeypatch
         ({"bits": 4, "calibration": "none"}, "needs calibration"),
         ({"bits": 4, "structure": "blast"}, "BLAST"),
         ({"bits": 4, "recipe": 'exclude = ["mlp.*"]'}, "leaves dense take 23.7 alone"),
+        ({"max_size": "200kB", "recipe": 'exclude = ["mlp.*"]'}, "any layers left dense"),
+        ({"keep": 0.7, "recipe": 'exclude = ["mlp.*"]'}, "cannot be compressed take 0.742 alone"),
+        ({"bits": 4, "keep": 0.001}, "keep is too small"),
         ({"bits": 4, "recipe": "[ranks]\nq_proj = 8"}, "no recipe's ranks"),
         ({"factor_dtype": "trellis"}, "auto, int8, fp8, int4,"),
     ],
