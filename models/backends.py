@@ -13,9 +13,9 @@ import blrinfer
 from blrinfer.data.text import read_windows
 from blrinfer.eval.scores import evaluate
 from blrinfer.kernels.backends import BACKENDS
-from blrinfer.models import generation
 from blrinfer.models.checkpoint.load import load_tokenizer
 from blrinfer.models.checkpoint.summary import inspect
+from blrinfer.models.generation import completion, prompts
 
 
 def main() -> None:
@@ -28,10 +28,10 @@ def main() -> None:
     model, tokenizer = blrinfer.load(args.checkpoint, device_map="cuda"), load_tokenizer(args.checkpoint)
     print(json.dumps({"gpu_bytes": torch.cuda.memory_allocated(), "file_bytes": inspect(args.checkpoint)["bytes"]}))
     windows = read_windows(args.text, "test", "--text", tokenizer, 1024).windows
-    prompt = generation.prompt_tokens(tokenizer, "The capital of France is", chat=False)
+    prompt = prompts.prompt_tokens(tokenizer, "The capital of France is", chat=False)
     for backend in args.backends.split(","):
         os.environ["BLRINFER_BACKEND"] = backend
-        text = tokenizer.decode(generation.generate(model, prompt, 16, do_sample=False)[0])
+        text = tokenizer.decode(completion.generate(model, prompt, 16, do_sample=False)[0])
         print(json.dumps({"backend": backend, "perplexity": evaluate(model, windows)["perplexity"], "text": text}))
 
 

@@ -34,7 +34,7 @@ from blrinfer.models.checkpoint.save import save_streamed
 from blrinfer.models.checkpoint.schema import FORMAT_VERSION, BlrinferConfig, apply_records
 from blrinfer.models.devices import pick_device
 from blrinfer.models.embeddings import swap_embeddings
-from blrinfer.models.generation import generate
+from blrinfer.models.generation.completion import generate
 from blrinfer.models.streaming import StreamedModel, named_tensors
 from blrinfer.sizes import parse_size
 from workbench.results import machine

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from blrinfer.cli.options import Adapter, Device, Model, SamplingSeed, Trust
+from blrinfer.cli.options import Adapter, Device, Images, Model, SamplingSeed, Trust
 from blrinfer.cli.printing import write
 from blrinfer.errors import BlrinferError, option
 from blrinfer.progress import say
 
 if TYPE_CHECKING:
-    from blrinfer.models.chat import Conversation
+    from blrinfer.models.generation.chat import Conversation
 
 _HELP = "Ctrl-C ends an answer. /clear starts again, and /exit or Ctrl-D ends the chat."
 
@@ -22,6 +22,7 @@ _HELP = "Ctrl-C ends an answer. /clear starts again, and /exit or Ctrl-D ends th
 def chat(
     model: Model,
     system: Annotated[str | None, Option(metavar="TEXT", help="The system prompt.")] = None,
+    image: Images = None,
     max_new_tokens: Annotated[int, Option(min=1, help="The most tokens in an answer.")] = 1024,
     temperature: Annotated[float | None, Option(min=0, help="0 is greedy.")] = None,
     top_p: Annotated[float | None, Option(min=0, max=1, help="Keep the likeliest tokens up to this mass.")] = None,
@@ -41,18 +42,20 @@ def chat(
             raise BlrinferError(f"{option(name)} must be a finite number, and {value} was given")
     import torch
 
+    from blrinfer.data.images import read_image
     from blrinfer.integrations.peft.adapters import with_adapter
-    from blrinfer.models.chat import Conversation
-    from blrinfer.models.checkpoint.load import load_to_run, load_tokenizer
+    from blrinfer.models.checkpoint.load import load_processor, load_to_run, load_tokenizer
     from blrinfer.models.devices import pick_device
+    from blrinfer.models.generation.chat import Conversation
 
-    target, tokenizer = pick_device(device), load_tokenizer(model)
-    if not tokenizer.chat_template:
+    target, images = pick_device(device), [read_image(path.expanduser()) for path in image or ()]
+    preprocessor = load_processor(model) if images else load_tokenizer(model)
+    if not preprocessor.chat_template:
         raise BlrinferError(f"{model} has no chat template; use its instruct version, or blrinfer generate")
     loaded = with_adapter(load_to_run(model, target), adapter)
     if seed is not None:
         torch.manual_seed(seed)
-    _converse(Conversation(loaded, tokenizer, system, max_new_tokens, sampling, say))
+    _converse(Conversation(loaded, preprocessor, system, images, max_new_tokens, sampling, say))
 
 
 def _next_message() -> str:

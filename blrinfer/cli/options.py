@@ -40,6 +40,7 @@ Device = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1. Default
 Cap = Annotated[
     str | None, typer.Option(metavar="SIZE", help="The most GPU memory to use, such as 8GB. Default: what is free.")
 ]
+Images = Annotated[list[Path] | None, typer.Option(metavar="FILE", help="An image to ask about, in a chat.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a checkpoint that is in the output folder.")]
 Seed = Annotated[int, typer.Option(help="Chooses the windows of text.")]

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from blrinfer.cli.options import Adapter, Device, Json, Model, SamplingSeed, Trust
+from blrinfer.cli.options import Adapter, Device, Images, Json, Model, SamplingSeed, Trust
 from blrinfer.cli.printing import running_rows, table, write
 from blrinfer.errors import BlrinferError
 from blrinfer.sizes import size
@@ -18,9 +18,7 @@ def generate(
     prompt: Annotated[str, Option(help="The text to continue, or with --chat the user's message.")],
     max_new_tokens: Annotated[int, Option(min=1, help="The most tokens to generate.")] = 128,
     chat: Annotated[bool, Option("--chat", help="Put the prompt in the model's chat template.")] = False,
-    image: Annotated[
-        list[Path] | None, Option(metavar="FILE", help="An image for a vision-language model. It implies --chat.")
-    ] = None,
+    image: Images = None,
     temperature: Annotated[float, Option(help="0 is greedy.")] = 0.0,
     seed: SamplingSeed = None,
     adapter: Adapter = None,
@@ -34,19 +32,19 @@ def generate(
 
     from blrinfer.data.images import read_image
     from blrinfer.integrations.peft.adapters import with_adapter
-    from blrinfer.models import generation
     from blrinfer.models.checkpoint.load import load_processor, load_to_run, load_tokenizer
     from blrinfer.models.devices import pick_device
+    from blrinfer.models.generation import completion, prompts
 
     target, tokenizer = pick_device(device), load_tokenizer(model)
     if image:
-        inputs = generation.image_prompt(load_processor(model), prompt, [read_image(own.expanduser()) for own in image])
+        inputs = prompts.image_prompt(load_processor(model), prompt, [read_image(own.expanduser()) for own in image])
     else:
-        inputs = {"input_ids": generation.prompt_tokens(tokenizer, prompt, chat)}
+        inputs = {"input_ids": prompts.prompt_tokens(tokenizer, prompt, chat)}
     loaded = with_adapter(load_to_run(model, target), adapter)
     if seed is not None:
         torch.manual_seed(seed)
-    generation.stream(loaded, tokenizer, inputs.pop("input_ids"), max_new_tokens, temperature, write, **inputs)
+    completion.stream(loaded, tokenizer, inputs.pop("input_ids"), max_new_tokens, temperature, write, **inputs)
     print()
 
 

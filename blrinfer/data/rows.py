@@ -4,12 +4,11 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
 from blrinfer.errors import BlrinferError
-from blrinfer.models.generation import chat_text
+from blrinfer.models.generation.prompts import chat_text
 
 SEPARATOR = "\n\n"  # between the parts of a row, between rows, and between files
 
@@ -83,29 +82,15 @@ def _message(turn: Mapping[str, Any]) -> dict[str, Any]:
     return message
 
 
-def _in_parts(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
-
-
 class _Renderer:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer, self._has_template = tokenizer, bool(getattr(tokenizer, "chat_template", None))
-
-    @cached_property
-    def _needs_parts(self) -> bool:
-        """Whether the template shows only content that is a list of parts, as those of some vision models do."""
-        probe, shown = [{"role": "user", "content": (word := "blrinfer")}], [False, False]
-        for form, messages in enumerate((probe, _in_parts(probe))):
-            with suppress(BlrinferError):
-                shown[form] = word in chat_text(self._tokenizer, messages)
-        return shown == [False, True]
 
     def text(self, value: Any) -> str:
         if is_chat(value):
             if not self._has_template:
                 raise BlrinferError("it is a chat, and the model has no chat template; use its instruct version")
-            messages = list(map(_message, value))
-            return chat_text(self._tokenizer, _in_parts(messages) if self._needs_parts else messages)
+            return chat_text(self._tokenizer, list(map(_message, value)))
         if not isinstance(value, str | None):
             raise BlrinferError("it holds neither text nor a list of messages")
         return value or ""

@@ -15,7 +15,7 @@ from blrinfer.eval.timing import time_in_turn
 from blrinfer.kernels.backends import requested_backend
 from blrinfer.models.checkpoint.load import load_to_run, require
 from blrinfer.models.devices import pick_device
-from blrinfer.models.graphs import replaying, static_cache
+from blrinfer.models.generation.graphs import replaying, static_cache
 from blrinfer.models.layers import cache_keyword, compressed_layers, context_length, tensor_bytes
 
 DECODE_PROMPT = 32

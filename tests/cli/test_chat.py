@@ -7,8 +7,8 @@ import signal
 import pytest
 
 from blrinfer.cli import chatting
-from blrinfer.models.chat import Conversation
-from blrinfer.models.generation import chat_tokens
+from blrinfer.models.generation.chat import Conversation
+from blrinfer.models.generation.prompts import chat_inputs
 from tests import tiny
 from tests.models.test_graphs import Recording, record_graphs
 
@@ -22,10 +22,10 @@ def converse(name, messages, template=tiny.CHAT_TEMPLATE, new_tokens=10):
     plain, model.generation_config.suppress_tokens = tiny.model(name), [0, 1, 2]
     model.get_input_embeddings().register_forward_hook(lambda _, tokens, __: prefills.append(tokens[0].shape[1]))
     varied = {"repetition_penalty": 3.0}  # or a random model would repeat one word, whatever its cache held
-    conversation = Conversation(model, tokenizer, "w7", new_tokens, varied, notices.append)
+    conversation = Conversation(model, tokenizer, "w7", [], new_tokens, varied, notices.append)
     for message in messages:
         conversation.answer(message, (pieces := []).append)
-        prompt = chat_tokens(tokenizer, [{"role": "system", "content": "w7"}, *conversation.turns[:-1]])
+        prompt = chat_inputs(tokenizer, [{"role": "system", "content": "w7"}, *conversation.turns[:-1]])["input_ids"]
         count = min(new_tokens, 128 - prompt.shape[1])
         expected = plain.generate(prompt, max_new_tokens=count, suppress_tokens=[0, 1, 2], use_cache=False, **varied)
         assert "".join(pieces) == tokenizer.decode(expected[0, prompt.shape[1] :]) + "\n"
@@ -56,6 +56,11 @@ def test_a_full_context_forgets_the_oldest_turns_and_says_so():
     assert [turn["content"] for turn in turns[::2]] == messages[1:3]
     assert "The context of 128 tokens is full, so the oldest exchange is forgotten." in notices
     assert converse("gpt2", messages[3:])[1] == ["The answer was cut off at the end of the context."]
+
+
+def test_a_template_that_wants_parts_gets_the_text():
+    in_parts = tiny.CHAT_TEMPLATE.replace("{{ m.content }}", "{% for part in m.content %}{{ part.text }}{% endfor %}")
+    assert converse("qwen2", ["w1 w2", "w3"], in_parts)[2] == converse("qwen2", ["w1 w2", "w3"])[2]
 
 
 @pytest.fixture

@@ -7,14 +7,14 @@ import sys
 import pytest
 
 from blrinfer.cli import printing
-from blrinfer.models import generation
+from blrinfer.models.generation import completion, prompts
 
 TITLE = "\x1b]0;title\x07"  # which a terminal would obey
 SHOWN = r"\x1b]0;title\x07"
 
 
 def test_generated_text_keeps_its_lines_and_loses_its_control_characters(run, checkpoint, monkeypatch):
-    monkeypatch.setattr(generation, "stream", lambda *arguments: arguments[-1](f"a{TITLE}\r\n\tb\x9b2J é"))
+    monkeypatch.setattr(completion, "stream", lambda *arguments: arguments[-1](f"a{TITLE}\r\n\tb\x9b2J é"))
     assert run("generate", checkpoint, "--prompt", "w1")[1] == f"a{SHOWN}\n\tb\\x9b2J é\n"
 
 
@@ -40,5 +40,5 @@ def test_a_tilde_is_the_home_folder_in_paths_and_not_in_a_prompt(run, copied, tm
     monkeypatch.chdir(tmp_path / "here")
     assert run("export", f"~/{copied.name}", "--output=~/out")[0] == 0
     assert (tmp_path / "out/config.json").exists() and not list((tmp_path / "here").iterdir())
-    monkeypatch.setattr(generation, "prompt_tokens", lambda _, prompt, *__, **___: sys.exit(prompt))
+    monkeypatch.setattr(prompts, "prompt_tokens", lambda _, prompt, *__, **___: sys.exit(prompt))
     assert run("generate", "~/out", "--prompt", "~/w1")[0] == "~/w1"

@@ -10,8 +10,8 @@ import transformers
 import blrinfer
 from blrinfer.eval.speed import decode
 from blrinfer.kernels.backends import BACKENDS
-from blrinfer.models import generation
 from blrinfer.models.checkpoint.summary import inspect
+from blrinfer.models.generation import completion
 from blrinfer.sizes import parse_size
 from tests import tiny
 from tests.kernels.cases import relative_error
@@ -37,7 +37,7 @@ def test_graph_replay_generates_as_plain_generate_does(name, backend, monkeypatc
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     options = {"do_sample": False, "min_new_tokens": 20, "output_logits": True, "return_dict_in_generate": True}
-    ours = generation.generate(model, PROMPT, 20, **options)
+    ours = completion.generate(model, PROMPT, 20, **options)
     with torch.no_grad():
         expected = model(ours.sequences[:, :-1]).logits[0, PROMPT.shape[1] - 1 :]
     assert len(replays) == 18 and "forward" not in vars(model)
@@ -110,7 +110,7 @@ def test_quantized_model_gives_the_cpus_logits_and_replays_in_a_graph(storage):
     assert (tiny.logits(model.to("cuda", torch.float16)) - expected).norm() < 0.02 * expected.norm()
     prompt = torch.tensor([[0, 8, 9]], device="cuda")
     plain = model.float().generate(prompt, max_new_tokens=12, do_sample=False)
-    assert torch.equal(generation.generate(model, prompt, 12, do_sample=False), plain)
+    assert torch.equal(completion.generate(model, prompt, 12, do_sample=False), plain)
 
 
 def test_the_cap_that_compress_asks_for_is_enough_and_is_kept(run, tmp_path):

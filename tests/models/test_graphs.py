@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import blrinfer
-from blrinfer.models import generation, graphs
+from blrinfer.models.generation import completion, graphs
 from tests import tiny
 
 
@@ -63,7 +63,7 @@ def test_replayed_steps_give_the_logits_of_a_whole_pass(name, monkeypatch):
     record_graphs(monkeypatch)
     model, prompt = tiny.model(name), torch.tensor([[0, 8, 9, 10]])
     options = {"do_sample": False, "min_new_tokens": 12, "output_logits": True, "return_dict_in_generate": True}
-    ours = generation.generate(model, prompt, 12, **options)
+    ours = completion.generate(model, prompt, 12, **options)
     assert Recording.replays == 10
     torch.testing.assert_close(torch.cat(ours.logits), model(ours.sequences[:, :-1]).logits[0, 3:])
 

@@ -1,5 +1,6 @@
 """A vision-language model keeps its processor, calibrates on images if it is given some, and describes one."""
 
+import io
 import json
 
 import pytest
@@ -9,13 +10,16 @@ from PIL import Image
 
 import blrinfer
 from blrinfer.models.checkpoint.load import load_processor
-from blrinfer.models.generation import image_prompt
+from blrinfer.models.generation.prompts import image_prompt
 from blrinfer.models.layers import compressed_layers
 from tests import tiny
 from tests.architectures import write_data
 
 FLAGS = ("--samples", 4, "--seq-len", 16, "--device", "cpu")
-TEMPLATE = "{% for part in messages[0].content %}{{ '<image>' if part.type == 'image' else part.text }} {% endfor %}w9"
+TEMPLATE = (
+    "{% for message in messages %}{% for part in message.content %}"
+    "{{ '<image>' if part.type == 'image' else part.text }} {% endfor %}{% endfor %}w9"
+)
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +32,7 @@ def folder(tmp_path_factory):
         vision_config=vision, text_config=text, image_token_index=96, vision_feature_layer=-1
     )
     torch.manual_seed(0)
-    (model := transformers.LlavaForConditionalGeneration(config)).generation_config.suppress_tokens = [96]
+    (model := transformers.LlavaForConditionalGeneration(config)).generation_config.suppress_tokens = [1, 96]
     model.save_pretrained(folder / "dense")
     (tokenizer := tiny.tokenizer()).add_special_tokens({"additional_special_tokens": ["<image>"]})
     pictures = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16)
@@ -57,6 +61,19 @@ def test_it_calibrates_on_images_and_describes_one(towers, run, folder, tmp_path
     tokens = model.generate(**inputs, max_new_tokens=9, do_sample=False)[0, inputs["input_ids"].shape[1] :]
     code, out, err = run("generate", tmp_path, "--image", picture, "--prompt", "w1 w2", "--max-new-tokens", 9)
     assert code == 0 and out.split() == processor.decode(tokens, skip_special_tokens=True).split() != [], err
+
+
+def test_a_chat_sees_its_image_in_every_turn(run, folder, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("w1 w2\nw3\n"))
+    flags = ("--image", picture := folder / "image/0.png", "--max-new-tokens", 5, "--device", "cpu")
+    code, out, err = run("chat", folder / "dense", *flags)
+    assert code == 0, err
+    model, processor = blrinfer.load(folder / "dense"), load_processor(folder / "dense")
+    first, second = out.splitlines()
+    for text, answer in ("w1 w2", first), (f"w1 w2 {first} w3", second):
+        inputs = image_prompt(processor, text, [Image.open(picture)])
+        tokens = model.generate(**inputs, max_new_tokens=5, do_sample=False)[0, -5:]
+        assert answer.split() == processor.decode(tokens, skip_special_tokens=True).split() != []
 
 
 def test_images_are_refused_where_they_have_no_use(run, folder, dense_folder, tmp_path):

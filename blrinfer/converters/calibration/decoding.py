@@ -12,7 +12,7 @@ from transformers.cache_utils import DynamicLayer, StaticCache
 from blrinfer.compat import attention_implementation, using_attention
 from blrinfer.converters.context import deterministic_mode
 from blrinfer.errors import BlrinferError, option
-from blrinfer.models.graphs import replaying, static_cache
+from blrinfer.models.generation.graphs import replaying, static_cache
 from blrinfer.models.layers import cache_keyword
 
 # From a batch's new tokens, and whether they begin its texts, to the next token's logits.

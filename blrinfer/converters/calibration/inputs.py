@@ -14,7 +14,7 @@ from blrinfer.data.images import list_images, read_image
 from blrinfer.data.text import window_length
 from blrinfer.errors import BlrinferError, option
 from blrinfer.models.examples import call
-from blrinfer.models.generation import image_prompt
+from blrinfer.models.generation.prompts import image_prompt
 from blrinfer.models.layers import context_length
 
 _PASSAGE_TOKENS = 512

@@ -29,7 +29,7 @@ from blrinfer.models.checkpoint.sources import Source, opening
 from blrinfer.models.checkpoint.verify import check_shapes
 from blrinfer.models.devices import running_dtype
 from blrinfer.models.families import Family
-from blrinfer.models.graphs import GraphDecoding
+from blrinfer.models.generation.graphs import GraphDecoding
 from blrinfer.models.streaming import StreamedModel, tower_paths
 
 NAMES = {"language": "a causal language model", "image": "an image classifier"}

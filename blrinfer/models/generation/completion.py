@@ -1,6 +1,6 @@
 """Generating text from a prompt, and streaming it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from transformers import TextStreamer
 
-from blrinfer.errors import BlrinferError, explained, option
+from blrinfer.errors import BlrinferError, option
 from blrinfer.models.examples import call
-from blrinfer.models.graphs import generate_with, static_cache
+from blrinfer.models.generation.graphs import generate_with, static_cache
 from blrinfer.models.layers import check_tokens, context_length
 
 # With fewer new tokens, the capture and the eager steps before it take most of the run.
@@ -26,39 +26,6 @@ class _Streamer(TextStreamer):
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         self._write(text)
-
-
-def chat_text(tokenizer: Any, messages: list[Any], to_answer: bool = False) -> str:
-    with explained("the model's chat template refuses the messages"):
-        return tokenizer.apply_chat_template(messages, add_generation_prompt=to_answer, tokenize=False)
-
-
-def _tokens(tokenizer: Any, text: str, **options: Any) -> Tensor:
-    with explained("the prompt is not valid UTF-8"):
-        text.encode()
-    if not (tokens := tokenizer(text, verbose=False, **options)["input_ids"]):
-        raise BlrinferError("the prompt is empty; give --prompt some text")
-    return torch.tensor([tokens])
-
-
-def chat_tokens(tokenizer: Any, messages: list[Any]) -> Tensor:
-    """Tokenize messages that await an answer to [1, length], in the model's chat template."""
-    return _tokens(tokenizer, chat_text(tokenizer, messages, to_answer=True), add_special_tokens=False)
-
-
-def prompt_tokens(tokenizer: Any, prompt: str, chat: bool) -> Tensor:
-    """Tokenize a prompt to [1, length]. With `chat`, it becomes a user's message in the model's chat template."""
-    if chat and not tokenizer.chat_template:
-        raise BlrinferError("this model has no chat template; drop --chat, or use its instruct version")
-    return chat_tokens(tokenizer, [{"role": "user", "content": prompt}]) if chat else _tokens(tokenizer, prompt)
-
-
-def image_prompt(processor: Any, prompt: str, images: Sequence[Any]) -> dict[str, Tensor]:
-    """Return a vision-language model's inputs for one message of a user: the images, and then the text."""
-    content = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": prompt}]
-    options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
-    with explained("the model's processor refuses the message"):
-        return dict(processor.apply_chat_template([{"role": "user", "content": content}], **options))
 
 
 def generate(model: Any, prompt: Tensor, max_new_tokens: int, **options: Any) -> Tensor:

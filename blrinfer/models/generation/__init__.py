@@ -1,0 +1,1 @@
+"""Generating text: prompts, one streamed completion, a chat, and decoding from a CUDA graph."""
