@@ -65,8 +65,9 @@ def _compress_blocks(run: Conversion, surveys: dict[int, BlockSurvey], budget: B
     dense = hidden = adapter.embed()
     with adapter.without_embeddings():
         for index, own in run.track(list(surveys.items()), "Fit"):
-            streams = Streams(dense, dense := adapter.run_all(index, adapter.block(index), dense), hidden)
+            streams = Streams(dense, dense := adapter.run_all(index, adapter.block(index), dense), hidden, [])
             if not run.scratch.done(f"fit-{index}"):
+                streams = streams._replace(gradient=run.scratch.load_stream(f"gradient-{index}", adapter.home))
                 compressor = BlockCompressor(run, budget, index, own, streams)
                 result.save_block(run, index, compressor.compress(), compressor.mlps, budget.spare)
                 del compressor

@@ -9,6 +9,7 @@ from torch import nn
 
 import blrinfer
 from blrinfer.converters.blocks import working
+from blrinfer.converters.tasks import encoders
 from blrinfer.converters.training import reconstruction
 from blrinfer.errors import BlrinferError, CheckpointError
 from blrinfer.models.checkpoint.summary import inspect
@@ -60,6 +61,19 @@ def test_vit_from_the_command_line(structure, vit, run, tmp_path):
     assert result["images"] == 40 and result["baseline_accuracy"] == 1
     assert result["accuracy"] == result["agreement"] >= 0.9 and 0 < result["kl_divergence"] < 0.01
     assert compressed_layers(transformers.AutoModelForImageClassification.from_pretrained(out))
+
+
+def test_a_classifier_that_is_sure_of_every_image_loses_no_more_and_its_class_token_counts(vit, monkeypatch):
+    def error(sureness):
+        (dense := blrinfer.load(vit[0])).classifier.weight.detach().mul_(sureness)
+        model = blrinfer.compress(dense, 0.25, example_inputs=list(batches[1:]), **QUIET)
+        return relative_error(model(batches[0]).logits, dense(batches[0]).logits)
+
+    batches = torch.randn(8, 16, 3, 32, 32)
+    usual = error(1)
+    assert error(2**14) == pytest.approx(usual, rel=0.02)
+    monkeypatch.setattr(encoders, "_GRADIENT_SHARE", 0)
+    assert usual < 0.95 * error(1)
 
 
 def test_mistakes_with_images_are_named(vit, run, dense_folder, tmp_path):

@@ -28,7 +28,7 @@ class BlockCompressor:
         kept = {mlp.consumer: budget.chosen[index, mlp.consumer] for mlp in survey.mlps}
         self.mlps = [mlp._replace(order=mlp.order[mlp.first(kept[mlp.consumer].neurons).order]) for mlp in survey.mlps]
         self.loss = sum(candidate.loss for candidate in kept.values())  # of pruning, and then of each fit
-        self.gradient = run.scratch.load_stream(f"gradient-{index}", run.adapter.home)
+        self.gradient = streams.gradient
         self.shares = {name: budget.shares[index, name] for name in self.wiring.names}
         self.coded = {name: share for name, share in self.shares.items() if share.bits}  # by the trellis code
 

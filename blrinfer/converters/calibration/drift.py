@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from blrinfer.converters.calibration.statistics import add_moment
+from blrinfer.converters.calibration.statistics import add_moment, row_scales, scaled
 from blrinfer.converters.context import Conversion
 from blrinfer.converters.methods.whitening import cholesky, damped
 from blrinfer.models.adapter import Stream
@@ -23,6 +23,7 @@ class Streams(NamedTuple):
     dense_input: Stream
     dense_output: Stream
     input: Stream  # what the compressed blocks before this one give
+    gradient: Stream  # of the loss, at the dense output
 
 
 def drift_moments(
@@ -51,12 +52,13 @@ def drift_moments(
     shapes, rows = {name: shape_of(blocks[1].get_submodule(name)) for name in names}, 0
     sums = {name: torch.zeros(shape, device=run.device) for name, shape in shapes.items()}
     hessian = torch.zeros(2 * [shapes[names[0]][1]], device=run.device)
-    for ids, dense_input, dense_output, hidden in run.adapter.batches(*streams):
-        ours = observe(blocks[1], ids, hidden)
+    for ids, dense_input, dense_output, hidden in run.adapter.batches(*streams[:3]):
+        ours, scales = observe(blocks[1], ids, hidden), row_scales(run, streams.gradient, ids)
         wanted = {names[0]: dense_output} if residual else observe(blocks[0], ids, dense_input)
         # Rows that a model routes by their values may differ between the two, and then cannot be paired.
         if all(name in ours and name in wanted and ours[name].numel() == wanted[name].numel() for name in names):
-            add_moment(hessian, x := ours[""], x, run.compute_dtype)
+            add_moment(hessian, x := scaled(ours[""], scales), x, run.compute_dtype)
+            x = scaled(x, scales)
             rows += x.shape[:-1].numel()
             for name in names:
                 add_moment(sums[name], wanted[name].reshape(ours[name].shape) - ours[name], x, run.compute_dtype)

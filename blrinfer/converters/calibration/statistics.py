@@ -37,6 +37,23 @@ def add_moment(total: Tensor, left: Tensor, right: Tensor, dtype: torch.dtype) -
             matmul.fp32_precision = earlier
 
 
+def row_scales(run: Conversion, gradient: Stream, ids: range) -> Tensor | None:
+    """Return the scales [samples, tokens, 1] of those samples' rows in a Hessian, or None if all count alike.
+
+    An image classifier's answer hangs on one token in hundreds, whose inputs are unlike the others'. Weighing rows by
+    the squared `gradient` at the block's output gives it its due.
+    """
+    if not (share := run.config.method.gradient_share) or gradient[ids[0]].dim() != 3:
+        return None
+    squares = run.adapter.load(gradient, ids).float().square().sum(-1, keepdim=True).add_(1e-30)
+    return (1 - share + share * squares / squares.mean(1, keepdim=True)).sqrt()
+
+
+def scaled(rows: Tensor, scales: Tensor | None) -> Tensor:
+    """Return the rows under their scales, or as they are if a layer sees other rows than its block's."""
+    return rows if scales is None or rows.shape[:-1] != scales.shape[:-1] else rows * scales
+
+
 class Statistics:
     """Sums over forward and backward passes, which `reduce` turns into means. Each layer gets a Fisher matrix.
 
@@ -55,13 +72,13 @@ class Statistics:
         self.rows = dict.fromkeys(layers, 0)
         self.starved: list[str] = []  # the layers of experts whose own tokens count for less than the prior
 
-    def collecting(self) -> AbstractContextManager[None]:
+    def collecting(self, scales: Tensor | None = None) -> AbstractContextManager[None]:
         """Return a context for a forward pass. Its backward pass then adds to the Fisher matrices."""
 
         def note(name: str, x: Tensor, y: Tensor) -> Tensor:
             self.rows[name] += y.shape[:-1].numel()
             if name in self.hessians:
-                add_moment(self.hessians[name], x := x.to(self._dtype), x, self._dtype)
+                add_moment(self.hessians[name], x := scaled(x, scales).to(self._dtype), x, self._dtype)
             (y := differentiable(y)).register_hook(lambda g: add_moment(self.fishers[name], g, g, self._dtype))
             return y.clone()
 
@@ -113,7 +130,7 @@ def block_statistics(
 
     def backward(ids: range, hidden: Tensor, gradient: Tensor) -> Tensor:
         hidden = hidden.detach().float().requires_grad_()
-        with torch.enable_grad(), statistics.collecting():
+        with torch.enable_grad(), statistics.collecting(row_scales(run, streams[1], ids)):
             output = run.adapter.run(index, block, ids, hidden)
         if output.requires_grad:
             output.backward(gradient.float())

@@ -127,6 +127,10 @@ class Task:
         generator = self._generator(number)
         return [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
 
+    def divergence_gradient(self, outputs: list[Tensor], samples: Any, number: int) -> list[Tensor]:
+        """Return the same for the divergence that a recovery lowers, where that is not the loss."""
+        return self.loss_gradient(outputs, samples, number)
+
     def figures(self, run: Run, model: StreamedModel, source: StreamedModel, split: Split) -> dict[str, Any]:
         """Return the report's figures. Those on calibration inputs flatter, and so have another name."""
         found: dict[str, Any] = {"calibration_batches": len(split.calibration)}

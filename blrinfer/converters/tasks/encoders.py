@@ -1,6 +1,8 @@
 """Tasks for transformers' models that read a user's texts, images or recordings: encoders and encoder-decoders."""
 
 import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor, nn
 
 from blrinfer.converters.calibration.data import Split, split_images
 from blrinfer.converters.calibration.inputs import generated, split_audio, split_passages
+from blrinfer.converters.config import Config
 from blrinfer.converters.context import Run
 from blrinfer.converters.resources import Plan
 from blrinfer.converters.tasks.base import Task, token_divergence
@@ -24,6 +27,7 @@ _NEEDS = {
     "audio": ("a folder of recordings", "feature extractor"),
 }
 _MOST_TARGET_TOKENS = 128
+_GRADIENT_SHARE = 0.5  # of a classifier's Hessians. Keys and values need the other tokens, whatever their gradients
 
 
 class Encoding(Task):
@@ -69,12 +73,27 @@ class Encoding(Task):
             self.probe(run, source, [self._tried(source.on(run.device, len(source.blocks)), batch)])
 
 
+def _at_logits(outputs: list[Tensor], gradient: Callable[[Tensor], Tensor]) -> list[Tensor]:
+    logits = next(output for output in outputs if output.dim() == 2)  # a loss may come before them
+    return [gradient(own) if own is logits else torch.zeros_like(own) for own in outputs]
+
+
+@dataclass
 class ImageClassification(Encoding):
-    """Labels are drawn from the model's own predictions, which makes the loss its divergence from the dense model."""
+    """The loss is the squared error of all logits.
+
+    The cross-entropy would not do. A classifier is sure of most images, which then have next to no gradient, so a few
+    images and their classes would decide every rank.
+    """
+
+    def __post_init__(self) -> None:
+        self.config: Config = replace(self.config, method=replace(self.config.method, gradient_share=_GRADIENT_SHARE))
 
     def loss_gradient(self, outputs: list[Tensor], samples: Any, number: int) -> list[Tensor]:
-        logits = next(output for output in outputs if output.dim() == 2)  # a loss may come before them
-        return [self._drawn_gradient(own, number) if own is logits else torch.zeros_like(own) for own in outputs]
+        return _at_logits(outputs, lambda logits: Task.loss_gradient(self, [logits], samples, number)[0])
+
+    def divergence_gradient(self, outputs: list[Tensor], samples: Any, number: int) -> list[Tensor]:
+        return _at_logits(outputs, lambda logits: self._drawn_gradient(logits, number))
 
     def _compare(self, *models: nn.Module, batches: list[Any]) -> dict[str, float]:
         return classify(models[0], models[1], batches, None, False)

@@ -75,7 +75,7 @@ class Objective:
 
     def probe(self, outputs: list[Tensor], number: int) -> None:
         """Run the backward pass of one training sample, with gradients whose second moment is the loss's curvature."""
-        gradients = self.task.loss_gradient([own.detach() for own in outputs], self.training, number)
+        gradients = self.task.divergence_gradient([own.detach() for own in outputs], self.training, number)
         # A task gives none for the outputs after its logits.
         pairs = [pair for pair in zip(outputs, gradients, strict=False) if pair[0].requires_grad]
         torch.autograd.backward([output for output, _ in pairs], [gradient for _, gradient in pairs])
