@@ -21,7 +21,8 @@ def flags_of(command):
 def test_links_and_commands(page):
     text = page.read_text("utf-8")
     for path, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
-        assert (target := page.parent / path if path else page).exists(), path
+        target = page.parent / path if path else page
+        assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", own).lower().replace(" ", "-") for own in headings], path
