@@ -140,6 +140,11 @@ def after_expert(experts: Any, output: Tensor, number: int) -> Tensor:
     return experts._apply_post_expert_norm(output, torch.full((len(output),), number, device=output.device))
 
 
+def forget_loading(model: Any) -> None:
+    """Make a model save in its architecture's usual layout. Some releases would quantize a widened one again."""
+    vars(model).pop("_weight_conversions", None)
+
+
 def to_stored_layout(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Return a model's tensors under the names and in the shapes that transformers would save."""
     from transformers.core_model_loading import revert_weight_conversion

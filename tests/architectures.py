@@ -45,6 +45,7 @@ _SIZES = {
     r"patch_size": 8,
     r"(mamba_)?chunk_size": 16,
 }
+_UNSET = ("transformers_version", "dtype", "_name_or_path", "output_attentions")
 _PER_LAYER = r".*layer_types|layers_block_type|no_rope_layers|moe_layers|.*_per_layer|activation_sparsity_pattern"
 # What shrinking each field on its own gets wrong, or loses of what is special about the architecture.
 _GEMMA = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
@@ -80,7 +81,7 @@ class NotTiny(Exception):
 
 def _shrunk(config):
     """Return the fields of a config with every size small."""
-    fields = {name: own for name, own in config.to_dict().items() if name not in ("transformers_version", "dtype")}
+    fields = {name: own for name, own in config.to_dict().items() if name not in _UNSET}
     for name, value in list(fields.items()):
         size = next((size for pattern, size in _SIZES.items() if re.fullmatch(pattern, name)), None)
         if name in config.sub_configs and value is not None:

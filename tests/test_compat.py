@@ -216,6 +216,14 @@ def test_after_expert_applies_a_norm_only_where_there_is_one():
     assert ("has_post_expert_norm" in source) == ("_apply_post_expert_norm(proj_out, expert_ids)" in source)
 
 
+def test_forget_loading_drops_what_from_pretrained_noted(tmp_path):
+    tiny.model("mixtral").save_pretrained(tmp_path)
+    before = set(vars(model := transformers.AutoModelForCausalLM.from_pretrained(tmp_path)))
+    compat.forget_loading(model)
+    assert before - set(vars(model)) == {"_weight_conversions"}
+    assert compat.to_stored_layout(model, model.state_dict()).keys() == load_file(tmp_path / "model.safetensors").keys()
+
+
 def test_to_stored_layout_matches_a_saved_file(tmp_path):
     (model := tiny.model("mixtral")).save_pretrained(tmp_path)
     stored = load_file(tmp_path / "model.safetensors")

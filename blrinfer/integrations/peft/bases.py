@@ -5,13 +5,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from huggingface_hub import snapshot_download
 from torch import nn
 from transformers import AutoProcessor, AutoTokenizer
 from transformers.utils import cached_file
 
 from blrinfer.errors import BlrinferError, explained
 from blrinfer.integrations.peft.adapters import adapter_config
+from blrinfer.models.checkpoint.extras import snapshot
 from blrinfer.models.checkpoint.load import pinned
 
 _CONFIG = "adapter_config.json"
@@ -37,8 +37,8 @@ def _on_the_hub(name: str, revision: str | None) -> Adapter | None:
     except OSError:
         return None
     with explained(f"cannot download the adapter {name}"):
-        folder = snapshot_download(name, revision=commit, allow_patterns=_FILES, ignore_patterns="*/*")
-    return Adapter(name, Path(folder), commit)
+        folder = snapshot(name, commit, allow_patterns=_FILES, ignore_patterns="*/*")
+    return Adapter(name, folder, commit)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from glob import escape
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import is_offline_mode, snapshot_download
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -48,14 +48,19 @@ def _module_folders(folder: Path) -> list[str]:
         return [module["path"] for module in json.loads(file.read_text("utf-8-sig")) if module["path"]]
 
 
+def snapshot(name: str, revision: str | None, **patterns: Any) -> Path:
+    """Download some files of a repository. Some releases would ask the hub about a commit even in offline mode."""
+    return Path(snapshot_download(name, revision=revision, local_files_only=is_offline_mode(), **patterns))
+
+
 def folder_of(source: Source, revision: str | None = None) -> Path:
     """Return the folder of a model's files. From the hub it downloads all but the model's weights."""
     if Path(source).is_dir():
         return Path(source)
     with explained(f"cannot download the files of {source}"):
-        folder = Path(snapshot_download(str(source), revision=revision, ignore_patterns=_WEIGHTS + _PRIVATE))
+        folder = snapshot(str(source), revision, ignore_patterns=_WEIGHTS + _PRIVATE)
         if modules := [f"{escape(name)}/*" for name in _module_folders(folder)]:
-            snapshot_download(str(source), revision=revision, allow_patterns=modules)
+            snapshot(str(source), revision, allow_patterns=modules)
     return folder
 
 

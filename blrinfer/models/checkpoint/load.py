@@ -19,7 +19,7 @@ from torch import nn
 from transformers import AutoConfig, AutoFeatureExtractor, AutoTokenizer, PreTrainedConfig, PreTrainedModel
 from transformers.utils import cached_file
 
-from blrinfer.compat import offloaded_weights
+from blrinfer.compat import forget_loading, offloaded_weights
 from blrinfer.errors import BlrinferError, CheckpointError, explained, option
 from blrinfer.models.checkpoint.classes import model_class, stored_family, stored_modality
 from blrinfer.models.checkpoint.extras import Extras, folder_of
@@ -162,7 +162,8 @@ def load_as_dense(source: Source, **kwargs: Any) -> Any:
     if quantization_method(config := load_config(source)) not in WIDENED:
         return load_complete(source, **kwargs)
     config.quantization_config = dict(config.quantization_config) | {"dequantize": True}
-    return load_complete(source, config=config, **kwargs)
+    forget_loading(model := load_complete(source, config=config, **kwargs))
+    return model
 
 
 def require(source: Source, family: Family) -> Any:
