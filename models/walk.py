@@ -1,6 +1,6 @@
 """Compress a tiny random model of each class in transformers' own lists, and say which are right and which refused.
 
-python models/walk.py                                  # all lists, which takes about an hour on one core
+python models/walk.py                                  # all lists, which takes about half an hour on one core
 python models/walk.py BertModel T5ForConditionalGeneration
 """
 
@@ -15,8 +15,6 @@ sys.path.append(str(Path(__file__).parents[1]))  # for tests/
 
 import transformers
 from transformers.models.auto import modeling_auto
-
-from tests.architectures import NotTiny, check_in_a_new_process, walk, write_data
 
 _LISTS = (
     "CAUSAL_LM",
@@ -36,6 +34,8 @@ def listed() -> list[str]:
 
 
 def verdict(name: str, root: Path, data: Path) -> tuple[str, str]:
+    from tests.architectures import NotTiny, walk
+
     try:
         refusal = walk(name, root, data)
     except NotTiny as error:
@@ -46,6 +46,9 @@ def verdict(name: str, root: Path, data: Path) -> tuple[str, str]:
 
 
 def main() -> None:
+    # The new process imports this file, and must not have blrinfer before it starts.
+    from tests.architectures import check_in_a_new_process, write_data
+
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("classes", nargs="*", help="Default: all.")
     names, counts = parser.parse_args().classes or listed(), Counter[str]()
