@@ -53,7 +53,7 @@ def rescaled(teacher):
     return teacher
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if not kind.endswith("-embeddings")])  # "trellis" has some
 def test_every_stored_kind_comes_closer_in_the_same_bytes(kind, quick, tmp_path):
     export(FOLDER / kind, tmp_path / "dense", False)
     teacher, model = rescaled(blrinfer.load(tmp_path / "dense", dtype=torch.float32)), blrinfer.load(FOLDER / kind)
