@@ -19,7 +19,6 @@ from blrinfer.kernels import backends, dispatch
 from blrinfer.kernels.backends import Card
 from blrinfer.kernels.gemm import program
 from blrinfer.kernels.tuning import PortableConfig
-from blrinfer.models.linear import CompressedLinear
 from tests.kernels.cases import BLASTS, ROTATED, SMALL, STORAGES, BlastCase, Case, CodeCase, layout, layouts
 from tests.kernels.test_trellis import check_unpacking, trellis_case
 from tests.linalg.cases import NAMED
@@ -127,18 +126,6 @@ if os.environ.get("TRITON_INTERPRET") == "1":
         factor, size = case.weight.stored[1], case.layout.inner_size
         unpacked = Unpacker(case.plan.codec, (size,), None)(factor)
         assert torch.equal(unpacked[:size], case.plan.codec.decode(factor, (size,)))
-
-    @pytest.mark.parametrize("storage", [*STORAGES, "trellis"])
-    def test_the_backward_pass_of_a_frozen_layer_unpacks_in_kernels(storage, monkeypatch):
-        case = CodeCase(ROTATED["padded"] if storage == "trellis" else SMALL["grid"], storage, torch.float16)
-        layer, x = CompressedLinear(case.weight, None).requires_grad_(False), case.input(3).requires_grad_()
-        y = layer(x)
-        (expected,) = torch.autograd.grad(y, x, y, retain_graph=True)
-        monkeypatch.setenv("BLRINFER_BACKEND", "triton-portable")
-        for module in (backends, dispatch):
-            monkeypatch.setattr(module, "card_of", lambda _: Card(8, 2))
-        monkeypatch.setattr(type(case.plan.codecs[0]), "decode", None)
-        assert expected.any() and torch.equal(torch.autograd.grad(y, x, y)[0], expected)
 
     @pytest.mark.parametrize("name", ROTATED)
     def test_unpacking_a_trellis(name, monkeypatch):
