@@ -24,6 +24,7 @@ class Method:
     global_allocation: bool = True  # otherwise every layer keeps the same share
     correct_drift: bool = True
     gradient_share: float = 0.0  # of each Hessian that weighs its rows by their squared gradients, and not alike
+    outlier_ratio: float = 2.0  # of a token's error to its window's 90th percentile, above which it counts for less
     prune: bool = True  # let an MLP leave out its least important neurons
     pruning_penalty: float = 1.3  # times its loss. Reconstruction wins back less of a lost neuron than of a lost rank
     strips: int = 4  # at most; more than four pivoted strips would not fit the Hopper kernel

@@ -1,6 +1,7 @@
 """`--bits`, from the flag to the files."""
 
 import json
+import math
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 import blrinfer
 from blrinfer.converters.api import compress_to
 from blrinfer.converters.blocks import working
+from blrinfer.converters.calibration.drift import Streams
 from blrinfer.converters.config import Config, Method
 from blrinfer.converters.resources import plan_conversion
 from blrinfer.converters.training.reconstruction import Reconstruction
@@ -74,6 +76,27 @@ def test_two_processes_do_as_well_as_one(tmp_path):
     one = converted(source, tmp_path / "one", 3)
     assert two["bits"] == one["bits"] <= 3
     assert two["held_out"]["kl_divergence"] == pytest.approx(one["held_out"]["kl_divergence"], rel=0.25)
+
+
+@pytest.mark.parametrize("size", [{"keep": 0.7}, {"keep": 1.0, "bits": 4}])
+def test_huge_errors_at_a_few_tokens_do_not_spread_to_the_others(size, tmp_path, monkeypatch):
+    """Massive activations give such errors. Here each window gets one, in a channel of the block's wanted output."""
+
+    def with_outliers(dense_input, dense_output, hidden):
+        dense_output = [window.clone() for window in dense_output]
+        for number, window in enumerate(dense_output):
+            window[0, number, 3] += 300
+        return Streams(dense_input, dense_output, hidden)
+
+    def measured(name, **method):
+        config = replace(CONFIG, **size, method=Method(**method))
+        return compress_to(tmp_path / name, str(source), config, "cpu", progress=False)["held_out"]["kl_divergence"]
+
+    for part in (one_block(32, 64), tiny.tokenizer()):
+        part.save_pretrained(source := tmp_path / "dense")
+    clean = measured("clean")
+    monkeypatch.setattr("blrinfer.converters.pipeline.Streams", with_outliers)
+    assert measured("weighted") < 1.2 * clean and measured("plain", outlier_ratio=math.inf) > 5 * clean
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -16,6 +16,8 @@ from blrinfer.models.adapter import Stream
 from blrinfer.models.layers import shape_of
 from blrinfer.models.tracing import Stop, watching
 
+_USUAL_SHARE = 0.9  # of a window's tokens, at the least, are no outliers
+
 
 class Streams(NamedTuple):
     """The hidden states at one block."""
@@ -24,6 +26,20 @@ class Streams(NamedTuple):
     dense_output: Stream
     input: Stream  # what the compressed blocks before this one give
     gradient: Stream  # of the loss, at the dense output
+
+
+def token_weights(run: Conversion, errors: Tensor) -> Tensor:
+    """Return weights [samples, tokens, 1] for errors [samples, tokens, channels], as in robust regression.
+
+    A few tokens carry massive activations, whose errors are hundreds of times the usual and cost the model almost
+    nothing. Least squares would chase them, and add errors to all other tokens in the same, sensitive, direction. So
+    no token's weighted squared error exceeds a bound, which its own window sets. Only windows of text are weighted.
+    """
+    if not run.adapter.is_text:
+        return errors.new_ones(())
+    squares = errors.detach().norm(dim=-1, dtype=torch.float32).square().flatten(1)
+    bound = run.config.method.outlier_ratio**2 * squares.sort().values[:, int(_USUAL_SHARE * squares.shape[1]), None]
+    return torch.where(squares > bound, bound / squares, 1).view(*errors.shape[:-1], 1)
 
 
 def drift_moments(
@@ -61,7 +77,8 @@ def drift_moments(
             x = scaled(x, scales)
             rows += x.shape[:-1].numel()
             for name in names:
-                add_moment(sums[name], wanted[name].reshape(ours[name].shape) - ours[name], x, run.compute_dtype)
+                errors = (wanted[name].reshape(ours[name].shape) - ours[name]).reshape(len(ids), -1, len(sums[name]))
+                add_moment(sums[name], errors.mul_(token_weights(run, errors)), x, run.compute_dtype)
     rows = max(1, sum(run.processes.all_gather(rows)))
     for total in (hessian, *sums.values()):
         run.processes.all_reduce(total).div_(rows)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from blrinfer.converters.calibration.drift import Streams
+from blrinfer.converters.calibration.drift import Streams, token_weights
 from blrinfer.converters.calibration.statistics import add_moment, count_rows
 from blrinfer.converters.config import Method
 from blrinfer.converters.context import Conversion
@@ -91,7 +91,7 @@ class Reconstruction:
             output = adapter.run(self.index, changed_block, ids, adapter.load(streams.input, ids))
             with adapter.precision():
                 error = (output - adapter.load(streams.dense_output, ids)) @ metric
-            return error.float().square().sum() / (len(batch) * length * unit)
+            return (error.float().square() * token_weights(run, error)).sum() / (len(batch) * length * unit)
 
         orders = epochs(self.samples, count, run.config.seed + self.index)
         checked = orders[0][: max(1, min(self.samples // 4, int(_TOKENS_TO_VALIDATE / length)))].split(
