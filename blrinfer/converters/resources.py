@@ -11,13 +11,12 @@ from transformers import PreTrainedModel
 
 from blrinfer.converters.allocation.solver import INDEX_BYTES
 from blrinfer.converters.calibration.sampling import HOST_CACHE_BYTES, sequence_bytes
-from blrinfer.converters.config import TRELLIS, Config
+from blrinfer.converters.config import Config
 from blrinfer.converters.methods.embeddings import embedding_savings
 from blrinfer.data.text import window_length
 from blrinfer.errors import BlrinferError, option
 from blrinfer.eval.perplexity import least_bytes
 from blrinfer.eval.scores import ROWS_AT_ONCE
-from blrinfer.formats.trellis import BLOCK
 from blrinfer.models.checkpoint.schema import WIDENED, quantization_method
 from blrinfer.models.checkpoint.summary import VALUES_AN_INDEX
 from blrinfer.models.devices import bfloat16_pays
@@ -151,13 +150,11 @@ def changes_layers(model: Any, config: Config, most_bytes: float) -> bool:
     return config.keep < 1 or config.factor_dtype != "auto" or most_bytes < dense_bytes
 
 
-def _block_bytes(size: Footprint, tokens: int, itemsize: int, config: Config) -> int:
+def _block_bytes(size: Footprint, tokens: int, itemsize: int) -> int:
     """Return the peak of a block's survey, fit or reconstruction. `itemsize` is that of the activations."""
     weights, linear = 4 * size.block, 4 * sum(map(math.prod, size.layers))
     moments, largest = 4 * sum(height**2 for height, _ in size.layers), 4 * size.widest**2
     moments += max(0, 4 * sum(width**2 for _, width in size.layers) - 2 * largest)  # with experts, Hessians count too
-    if TRELLIS in config.codecs:  # which holds one more Hessian, or a byte for each choice of the search on a diagonal
-        moments += max(largest, size.hidden * BLOCK * 2 ** (config.method.state_bits - 1))
     activations = tokens * (8 * size.widest * itemsize + 60 * size.hidden)
     return int(_MARGIN * (weights + max(3 * linear + moments + 6 * largest, 7.5 * linear + activations)))
 
@@ -222,7 +219,7 @@ def plan_conversion(model: Any, config: Config, memory: MemoryBudget, processes:
 
     batch = max(length, min(batch_tokens(device, size.hidden), count * length))
     # BLAST holds the roots of whole moments as well as those of its tiles.
-    block = _block_bytes(size, batch, itemsize, config) * (9 if config.structure == "blast" else 8) // 8
+    block = _block_bytes(size, batch, itemsize) * (9 if config.structure == "blast" else 8) // 8
     ends = size.end_bytes + 8 * ROWS_AT_ONCE * size.vocabulary
     head = ends + size.vocabulary * (2 * size.hidden + 3 * length * itemsize) + 8 * size.block
     least = max(LIBRARY_BYTES + max(block, head), least_bytes([size, size], length))

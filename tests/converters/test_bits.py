@@ -60,12 +60,12 @@ def test_a_size_allows_for_the_records_of_many_tiles_and_for_a_long_config(tmp_p
     assert 100_000 < sum(file.stat().st_size for file in tmp_path.iterdir()) <= 130_000
 
 
-def test_the_plan_allows_for_the_trellis_code_and_a_width_of_2048_fits_in_4_gib():
+def test_the_plan_has_the_size_that_the_bits_give_and_the_memory_that_a_gpu_needs():
     with torch.device("meta"):
         model = one_block(2048, 8192)
-    plain, coded = (plan_conversion(model, own, MemoryBudget(HOST, 2**32)) for own in (Config(), Config(1.0, bits=3)))
-    assert coded.least_bytes > plain.least_bytes + 4 * 8192**2
-    assert tensor_bytes(model) - coded.output_bytes == (16 - 3) * 16 * 2048**2 // 8
+    plan = plan_conversion(model, Config(1.0, bits=3), MemoryBudget(HOST, 2**32))
+    assert tensor_bytes(model) - plan.output_bytes == (16 - 3) * 16 * 2048**2 // 8
+    assert 3.0e9 < plan.least_bytes < 2**32  # SmolLM2-1.7B, of these widths, has that peak in tensors
 
 
 def test_two_processes_do_as_well_as_one(tmp_path):
