@@ -82,11 +82,11 @@ def test_two_processes_do_as_well_as_one(tmp_path):
 def test_huge_errors_at_a_few_tokens_do_not_spread_to_the_others(size, tmp_path, monkeypatch):
     """Massive activations give such errors. Here each window gets one, in a channel of the block's wanted output."""
 
-    def with_outliers(dense_input, dense_output, hidden):
+    def with_outliers(dense_input, dense_output, *others):
         dense_output = [window.clone() for window in dense_output]
         for number, window in enumerate(dense_output):
             window[0, number, 3] += 300
-        return Streams(dense_input, dense_output, hidden)
+        return Streams(dense_input, dense_output, *others)
 
     def measured(name, **method):
         config = replace(CONFIG, **size, method=Method(**method))
