@@ -108,7 +108,9 @@ def test_a_prompt_that_the_model_cannot_take_is_refused(run, copied):
 
 
 def test_a_host_out_of_memory_is_said_in_one_line(run, checkpoint, monkeypatch):
-    monkeypatch.setattr("blrinfer.models.checkpoint.summary.inspect", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr(
+        "blrinfer.models.checkpoint.summary.inspect_source", lambda *_: torch.empty(2**60, dtype=torch.uint8)
+    )
     code, _, err = run("inspect", checkpoint)
     assert code == 1 and "the host is out of memory" in err
 

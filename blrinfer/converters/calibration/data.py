@@ -98,9 +98,8 @@ def recovery_windows(run: Run, teacher: Any, tokenizer: Any, config: RecoveryCon
         prompts = bare_prompts(teacher, tokenizer, held_out + count)
     else:
         # `compress` calibrates on the start of this order, and the model is too good there. So hold out its end.
-        own = _text_windows(config.text, tokenizer, 2 * wanted + _RECOVERY_HELD_OUT, length, config.seed, "text").flip(
-            0
-        )
+        most = 2 * wanted + _RECOVERY_HELD_OUT
+        own = _text_windows(config.text, tokenizer, most, length, config.seed, "text").flip(0)
         if len(own) < 2:
             raise BlrinferError(
                 f"{config.text} fills one window of {length} tokens, and another is needed to hold out; "

@@ -88,8 +88,8 @@ class Student(ABC):
     def _probe(self, count: int, outputs: Callable[[Any], list[Tensor]]) -> int:
         """Run that many samples forward and backward, over all processes, and return the rows that they count as."""
         samples = self.objective.training
-        # Spread out, since samples of one kind may come first.
-        numbers = range(0, len(samples), max(1, len(samples) // count))[:count]
+        # Other samples than windows are spread out, since those of one kind may come first.
+        numbers = range(0, len(samples), 1 if self.objective.is_text else max(1, len(samples) // count))[:count]
         for number in self.run.processes.shard(numbers):
             self.objective.probe(outputs(*self.objective.batches(samples, [number])), number)
         return len(numbers) * self.objective.sample_size
