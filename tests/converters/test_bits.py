@@ -78,7 +78,7 @@ def test_two_processes_do_as_well_as_one(tmp_path):
     assert two["held_out"]["kl_divergence"] == pytest.approx(one["held_out"]["kl_divergence"], rel=0.25)
 
 
-@pytest.mark.parametrize("size", [{"keep": 0.7}, {"keep": 1.0, "bits": 4}])
+@pytest.mark.parametrize("size", [{"keep": 0.7, "bits": 12}, {"keep": 1.0, "bits": 4}])
 def test_huge_errors_at_a_few_tokens_do_not_spread_to_the_others(size, tmp_path, monkeypatch):
     """Massive activations give such errors. Here each window gets one, in a channel of the block's wanted output."""
 

@@ -33,9 +33,11 @@ def token_weights(run: Conversion, errors: Tensor) -> Tensor:
 
     A few tokens carry massive activations, whose errors are hundreds of times the usual and cost the model almost
     nothing. Least squares would chase them, and add errors to all other tokens in the same, sensitive, direction. So
-    no token's weighted squared error exceeds a bound, which its own window sets. Only windows of text are weighted.
+    no token's weighted squared error exceeds a bound, which its own window sets.
+
+    Only text is weighted, and only under a size in bytes: with rank alone, the weights have measured no better.
     """
-    if not run.adapter.is_text:
+    if not (run.adapter.is_text and run.config.counts_bytes):
         return errors.new_ones(())
     squares = errors.detach().norm(dim=-1, dtype=torch.float32).square().flatten(1)
     bound = run.config.method.outlier_ratio**2 * squares.sort().values[:, int(_USUAL_SHARE * squares.shape[1]), None]
