@@ -11,7 +11,6 @@ import sys
 from pathlib import Path
 
 PROMPT = [(7 * position**2 + 3) % 96 for position in range(24)]
-NEW_TOKENS = 4
 
 
 def platform():
@@ -41,11 +40,14 @@ def score(adapter=None, **options):
     usual = {"dtype": "float32", "enforce_eager": True, "skip_tokenizer_init": True, "seed": 0}
     launcher = {"distributed_executor_backend": "external_launcher"}
     llm = LLM(**small | usual | launcher | options, enable_lora=adapter is not None)
-    sampling = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, prompt_logprobs=0, logprobs=0)
+    # Under torchrun, vLLM's pipeline cannot score a prompt, so there a longer continuation takes its place.
+    scored = {"max_tokens": 20} if "pipeline_parallel_size" in options else {"max_tokens": 4, "prompt_logprobs": 0}
+    sampling = SamplingParams(temperature=0, ignore_eos=True, logprobs=0, **scored)
     lora = adapter and LoRARequest("adapter", 1, adapter)
     (result,) = llm.generate({"prompt_token_ids": PROMPT}, sampling, use_tqdm=False, lora_request=lora)
-    tokens, found = PROMPT + list(result.outputs[0].token_ids), result.prompt_logprobs + result.outputs[0].logprobs
-    logprobs = [own[token].logprob for token, own in zip(tokens[1:], found[1:], strict=True)]
+    tokens = PROMPT + list(result.outputs[0].token_ids)
+    found = [*(result.prompt_logprobs or ())[1:], *result.outputs[0].logprobs]
+    logprobs = [own[token].logprob for token, own in zip(tokens[-len(found) :], found, strict=True)]
     return {"tokens": tokens, "logprobs": logprobs, **llm.apply_model(_sizes)[0]}
 
 
