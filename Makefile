@@ -15,7 +15,7 @@ test: $(VENV)/installed
 
 # vLLM fixes its own torch, so it has an environment of its own. That one has the oldest versions that are supported.
 test-vllm: $(VLLM_VENV)/installed
-	$(VLLM_VENV)/bin/pytest -q -n 2 --dist loadfile tests/vllm
+	$(VLLM_VENV)/bin/pytest -q -n 2 --dist loadfile tests/vllm tests/kernels/test_launch.py tests/test_compat.py
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

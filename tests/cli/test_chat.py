@@ -100,7 +100,8 @@ def test_ctrl_c_ends_an_answer_and_not_the_chat(chat, monkeypatch):
     monkeypatch.setattr(chatting, "write", write_and_interrupt)
     code, out, _ = chat("w1\nw2\n")
     first, second = map(str.split, out.splitlines())
-    assert code == 0 and first == whole[:2] and len(second) == 8
+    # transformers 5.17 asks whether to stop before it streams a token, and so gives one more.
+    assert code == 0 and first in (whole[:2], whole[:3]) and len(second) == 8
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
