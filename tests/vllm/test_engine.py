@@ -125,7 +125,8 @@ def check(results, case, folder, adapter=None):
     for result in (own[case] for own in results):
         tokens = torch.tensor([result["tokens"]])
         expected = model(input_ids=tokens[:, :-1]).logits[0].log_softmax(-1).gather(-1, tokens[0, 1:, None])[:, 0]
-        assert len(found := torch.tensor(result["logprobs"])) >= 20
+        found = torch.tensor(result["logprobs"])
+        assert len(found) >= 20
         torch.testing.assert_close(found, expected[-len(found) :], rtol=0, atol=1e-4)
 
 
