@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from blrinfer.data.folders import list_files
 from blrinfer.errors import BlrinferError, explained
 
 _SUFFIXES = (".aiff", ".flac", ".mp3", ".ogg", ".opus", ".wav")
@@ -10,12 +11,7 @@ _CLIP_SECONDS = 30  # Whisper's limit
 
 
 def list_recordings(folder: str, flag: str) -> list[Path]:
-    if not Path(folder).is_dir():
-        raise BlrinferError(f"a speech model needs a folder of recordings as {flag}, and {folder!r} is not a folder")
-    paths = (path for path in Path(folder).rglob("[!.]*") if path.suffix.lower() in _SUFFIXES and path.is_file())
-    if not (found := sorted(paths)):
-        raise BlrinferError(f"{folder} has no files that end in {', '.join(_SUFFIXES)}")
-    return found
+    return list_files(folder, _SUFFIXES, f"a speech model needs a folder of recordings as {flag}")
 
 
 def read_clips(path: Path, rate: int) -> list[Any]:

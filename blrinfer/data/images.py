@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from blrinfer.data.folders import list_files
 from blrinfer.errors import BlrinferError
 from blrinfer.models.examples import Example
 
@@ -12,12 +13,7 @@ _BATCH_SIZE = 8
 
 
 def list_images(folder: str, flag: str) -> list[Path]:
-    if not Path(folder).is_dir():
-        raise BlrinferError(f"an image model needs a folder of images as {flag}, and {folder!r} is not a folder")
-    paths = (path for path in Path(folder).rglob("[!.]*") if path.suffix.lower() in _SUFFIXES and path.is_file())
-    if not (found := sorted(paths)):
-        raise BlrinferError(f"{folder} has no files that end in {', '.join(_SUFFIXES)}")
-    return found
+    return list_files(folder, _SUFFIXES, f"an image model needs a folder of images as {flag}")
 
 
 def read_image(path: Path) -> Any:
