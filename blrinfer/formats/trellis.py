@@ -20,11 +20,12 @@ from blrinfer.formats.layout import Layout, overlaps, round_up
 from blrinfer.formats.rotated import RotatedLayout
 from blrinfer.formats.tlr import Table, Tile
 
-MULTIPLIER = 0xA4AB4EED
-INCREMENT = 0xD69871BC
+MULTIPLIER = 0x92AD3BB4
+INCREMENT = 0x5A61C6F2
 BLOCK = 16
 BITS = range(1, 7)
 STATE_BITS = range(8, 17)
+ACTIVATIONS = ("float", "int8")
 
 _CPU_CHUNK, _GPU_CHUNK = 2**18, 2**22  # values decoded at a time, which bounds the temporaries
 
@@ -36,15 +37,10 @@ def as_int32(value: int) -> int:
     return (value + 2**31) % 2**32 - 2**31
 
 
-def _hash_(states: Tensor) -> Tensor:
-    """Turn int32 states into their levels, in place. The second product sums the four bytes in the top one."""
-    states.mul_(as_int32(MULTIPLIER)).add_(as_int32(INCREMENT)).bitwise_and_(0x3F3F3F3F)
-    return states.mul_(0x01010101).sub_(126 << 24).bitwise_right_shift_(24)
-
-
-def levels(state_bits: int) -> Tensor:
-    """Return the int8 level of each state, [2**state_bits]."""
-    return _hash_(torch.arange(2**state_bits, dtype=torch.int32)).to(torch.int8)
+def levels(state_bits: int, device: torch.device | None = None) -> Tensor:
+    """Return the int8 level of each state, [2**state_bits]: the mean of its hash's four bytes, rounded up, less 128."""
+    hashes = torch.arange(2**state_bits, device=device) * MULTIPLIER + INCREMENT
+    return ((sum((hashes >> shift & 255 for shift in (8, 16, 24)), hashes & 255) + 3) // 4 - 128).to(torch.int8)
 
 
 def panel_bytes(rows: int, columns: int, bits: int) -> int:
@@ -59,8 +55,8 @@ def _pack(symbols: Tensor, bits: int) -> Tensor:
     return words.view(torch.uint8).view(-1, 8)[:, :bits].flatten()
 
 
-def _unpack(blocks: Tensor, state_bits: int) -> Tensor:
-    """Return the int32 levels [16 * rows, 2 * columns, 8] of blocks [rows, columns, 32 * bits].
+def _unpack(blocks: Tensor, table: Tensor) -> Tensor:
+    """Return the `table`'s levels [16 * rows, 2 * columns, 8] of blocks [rows, columns, 32 * bits].
 
     The states of eight symbols lie within the 64 bits that start at the first. Torch is slow along short axes, so the
     columns stay innermost until the end.
@@ -75,7 +71,7 @@ def _unpack(blocks: Tensor, state_bits: int) -> Tensor:
     states = windows.new_empty((8, *windows.shape), dtype=torch.int32)
     for number in range(8):
         states[number] = windows >> number * bits
-    return _hash_(states.bitwise_and_(2**state_bits - 1)).permute(1, 2, 0)
+    return table.index_select(0, states.bitwise_and_(len(table) - 1).view(-1)).view(states.shape).permute(1, 2, 0)
 
 
 class Panel(NamedTuple):
@@ -118,12 +114,13 @@ class TrellisFactor(Codec):
     def decode(self, stored: Tensors, shape: tuple[int, ...]) -> Tensor:
         codes, scales = stored
         values, chunk = scales.new_zeros(shape), _CPU_CHUNK if codes.is_cpu else _GPU_CHUNK
+        table = levels(self.state_bits, codes.device).to(scales.dtype)
         for panel in self.panels:
             target = values.as_strided((panel.used_rows, panel.used_columns), (panel.stride, 1), panel.target)
             blocks, step = panel.blocks(codes), max(1, chunk // (BLOCK * panel.columns))
             for top in range(0, panel.used_rows, step * BLOCK):
                 part = target[top : top + step * BLOCK]
-                found = _unpack(blocks[top // BLOCK :][:step], self.state_bits)
+                found = _unpack(blocks[top // BLOCK :][:step], table)
                 part.copy_(found.flatten(1)[: len(part), : panel.used_columns])
         if not self.matrices:
             return scales.clone()  # which is as empty as the values, and has a gradient
@@ -149,27 +146,37 @@ class _Coded(NamedTuple):
 
 @dataclass(frozen=True)
 class Trellis(Codec):
-    """The trellis code of a rotated layer, with `bits` for each symbol of each tile, and 0 for an empty tile."""
+    """The trellis code of a rotated layer, with `bits` for each symbol of each tile, and 0 for an empty tile.
+
+    With int8 `activations`, a call of many tokens rounds the source of each product to that type.
+    """
 
     name, suffixes, quantized, searched = "trellis", ("", "_scales"), True, True
     allows_pivots, automatic = False, False
 
     state_bits: int = 12
     bits: Table = ()
+    activations: str = "float"
 
     def __post_init__(self) -> None:
         if type(self.state_bits) is not int or self.state_bits not in STATE_BITS:
             raise BlrinferError(f"state_bits is {self.state_bits!r}, outside {STATE_BITS[0]} to {STATE_BITS[-1]}")
         if not isinstance(self.bits, list | tuple) or not all(isinstance(row, list | tuple) for row in self.bits):
             raise BlrinferError("bits must be a list of lists")
+        if self.activations not in ACTIVATIONS:
+            raise BlrinferError(f"activations is {self.activations!r}, and neither 'float' nor 'int8'")
         object.__setattr__(self, "bits", tuple(map(tuple, self.bits)))  # JSON gives lists
 
     def to_record(self) -> dict[str, Any]:
-        return {"state_bits": self.state_bits, "bits": [list(row) for row in self.bits]}
+        return {
+            "state_bits": self.state_bits,
+            "bits": [list(row) for row in self.bits],
+            "activations": self.activations,
+        }
 
     def from_record(self, record: Mapping[str, Any]) -> "Trellis":
         try:
-            return Trellis(record["state_bits"], record["bits"])
+            return Trellis(record["state_bits"], record["bits"], record["activations"])
         except KeyError as error:
             raise BlrinferError(f"the field {error} is missing") from None
 
@@ -288,7 +295,7 @@ class Trellis(Codec):
 
     def join(self, layout: Layout, stored: Sequence[Tensors], other: Parts) -> Parts | None:
         layout, (below, codec, theirs) = self._checked(layout), other
-        if not isinstance(codec, Trellis) or codec.state_bits != self.state_bits:
+        if not isinstance(codec, Trellis) or replace(codec, bits=self.bits) != self:
             return None
         if not layout.shares_input(stored[2][0], below := codec._checked(below), theirs[2][0]):
             return None

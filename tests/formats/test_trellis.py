@@ -39,7 +39,7 @@ def sylvester(size):
 
 
 def level(state):
-    return sum(byte & 63 for byte in ((state * MULTIPLIER + INCREMENT) % 2**32).to_bytes(4, "little")) - 126
+    return (sum(((state * MULTIPLIER + INCREMENT) % 2**32).to_bytes(4, "little")) + 3) // 4 - 128
 
 
 def read_panel(stream, symbols, bits, state_bits):
@@ -146,6 +146,7 @@ def build(record, shape):
     ("change", "message"),
     [
         ({"state_bits": 17}, "state_bits is 17"),
+        ({"activations": "int4"}, "activations is 'int4'"),
         ({"bits": 3}, "list of lists"),
         ({"bits": [[3, 3]]}, "3x2 table"),
         ({"bits": [[3, 7], [0, 0], [3, 3]]}, r"\(0, 1\) has 7 bits"),

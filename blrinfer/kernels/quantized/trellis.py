@@ -57,7 +57,8 @@ def unpack_trellis(
 
     symbol = tl.arange(0, 8)[None, :]
     states = (window >> (symbol * bits).to(tl.uint64)).to(tl.int32) & state_mask
-    levels = (((states * MULTIPLIER + INCREMENT) & 0x3F3F3F3F) * 0x01010101 - (126 << 24)) >> 24
+    hashes = states * MULTIPLIER + INCREMENT
+    levels = (((hashes & 0xFF00FF) + (hashes >> 8 & 0xFF00FF)) * 0x10001 - (509 << 16)) >> 18
     scale = tl.load(scales + tl.load(entry + 2) + row, mask=row < used_rows, other=0.0).to(tl.float32)
     column = left + symbol
     values = tl.where(column < used_columns, levels.to(tl.float32) * scale, 0.0).to(target.dtype.element_ty)
