@@ -17,10 +17,12 @@ from blrinfer.compat import without_parameters
 from blrinfer.errors import BlrinferError, option
 from blrinfer.formats.codecs import FLOAT
 from blrinfer.formats.rotated import rotate
+from blrinfer.kernels.backends import BACKENDS, obstacle_to, requested_backend
 
 EMBEDDING_BITS = {"int8": 8, "int6": 6, "int5": 5, "int4": 4}
 
 _VALUES_AT_ONCE = 2**24
+_KERNEL_TOKENS = 1024  # at most. Each block of 64 unpacks the codes again, so a long input unpacks them once, in torch
 _LEAST_ROTATION, _MOST_ROTATION = 32, 128  # packed rows are padded to a multiple of the first
 
 
@@ -55,6 +57,35 @@ def unpack(packed: Tensor, bits: int) -> Tensor:
     return codes.to(torch.int8) * 2 - (2**bits - 1)
 
 
+def _scaled_levels(codes: Tensor, scales: Tensor, bits: int) -> Tensor:
+    return (unpack(codes, bits) if bits < 8 else codes) * scales[..., None]
+
+
+def _multiply_in_torch(x: Tensor, codes: Tensor, scales: Tensor, bits: int) -> Tensor:
+    """Return x [..., width] times the scaled levels, as [..., rows]. One chunk of rows is dequantized at a time."""
+    logits = x.new_empty(*x.shape[:-1], len(codes))
+    for part in row_chunks(len(codes), x.shape[-1]):
+        logits[..., part] = x @ _scaled_levels(codes[part], scales[part], bits).T
+    return logits
+
+
+def _multiply(x: Tensor, codes: Tensor, scales: Tensor, bits: int) -> Tensor:
+    """Return the same product from the Triton kernel, if the back end allows it and it takes these tensors."""
+    width, alike = x.shape[-1], x.device == codes.device == scales.device and x.dtype == scales.dtype
+    fits = codes.shape == (len(scales), width * bits // 8) and width % 4 == 0 and alike
+    allowed = "triton" in BACKENDS[requested_backend()] and not obstacle_to("triton", x.device, x.dtype)
+    if not (allowed and fits and 0 < x.numel() <= _KERNEL_TOKENS * width):
+        return _multiply_in_torch(x, codes, scales, bits)
+    from blrinfer.kernels.quantized.head import multiply
+
+    with torch.cuda.device(x.get_device()):
+        return multiply(x, codes, scales, bits)
+
+
+_operator = torch.library.custom_op("blrinfer::head", _multiply, mutates_args=())
+_operator.register_fake(lambda x, codes, scales, bits: x.new_empty(*x.shape[:-1], len(codes)))
+
+
 class QuantizedRows(nn.Module):
     """The codes and scales for a dense module's weight [vocabulary, width], created on the meta device."""
 
@@ -76,13 +107,9 @@ class QuantizedRows(nn.Module):
         """Pad and rotate x [..., width], to the float32 [..., padded_width] that packed levels are in."""
         return rotate(pad(x.float(), (0, self.padded_width - self.width)), self.rotation)
 
-    def _scaled_levels(self, index: Tensor | slice) -> Tensor:
-        codes = self.weight[index]
-        return (unpack(codes, self.bits) if self.packed else codes) * self.scales[index][..., None]
-
     def decode(self, index: Tensor | slice) -> Tensor:
         """Return these rows of the matrix, and decode no others."""
-        rows = self._scaled_levels(index)
+        rows = _scaled_levels(self.weight[index], self.scales[index], self.bits)
         if not self.packed:
             return rows
         return (rotate(rows.float(), self.rotation)[..., : self.width] * self.channel_scales).to(rows.dtype)
@@ -125,15 +152,13 @@ class QuantizedHead(QuantizedRows):
         self.bias = dense.bias
 
     def forward(self, x: Tensor) -> Tensor:
-        """Return the logits, dequantizing one chunk of rows at a time to save memory."""
         if not x.is_floating_point():
             advice = f"compress it with {option('embedding_dtype', 'float')}"
             raise BlrinferError(f"this model casts its hidden state to the type of its head's codes; {advice}")
-        logits = x.new_empty(*x.shape[:-1], self.out_features)
         if self.packed:
             x = self.rotated(x.float() * self.channel_scales).to(x.dtype)
-        for part in row_chunks(self.out_features, self.width):
-            logits[..., part] = x @ self._scaled_levels(part).T
+        trained = torch.is_grad_enabled() and (x.requires_grad or self.scales.requires_grad)
+        logits = (_multiply_in_torch if trained else _operator)(x, self.weight, self.scales, self.bits)
         return logits if self.bias is None else logits + self.bias
 
     def restored(self, weight: nn.Parameter) -> nn.Module:

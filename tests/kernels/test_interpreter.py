@@ -19,7 +19,9 @@ from blrinfer.kernels import backends, dispatch
 from blrinfer.kernels.backends import Card
 from blrinfer.kernels.gemm import program
 from blrinfer.kernels.tuning import PortableConfig
+from blrinfer.models.embeddings import EMBEDDING_BITS
 from tests.kernels.cases import BLASTS, ROTATED, SMALL, STORAGES, BlastCase, Case, CodeCase, layout, layouts
+from tests.kernels.test_head import check_head
 from tests.kernels.test_trellis import check_unpacking, trellis_case
 from tests.linalg.cases import NAMED
 from workbench.synthetic import random_weight
@@ -138,6 +140,11 @@ if os.environ.get("TRITON_INTERPRET") == "1":
         check_unpacking(case)
         case.check(x := case.input(3), case(x))
 
+    @pytest.mark.parametrize("storage", EMBEDDING_BITS)
+    def test_a_quantized_head(storage, monkeypatch):
+        monkeypatch.setattr(backends, "card_of", lambda _: Card(8, 2))
+        check_head(storage, torch.float16, "cpu", monkeypatch)
+
     @pytest.mark.parametrize("codec", ["float", "int4"])
     @pytest.mark.parametrize("name", SLICES)
     def test_slices_on_the_kernels_that_are_chosen(name, codec, monkeypatch):
@@ -161,5 +168,5 @@ else:
         result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout[-5000:]
         count = 3 * len(SMALL) + 2 * len(NAMED) + 3 * len(BLASTS) + 5 * len(STORAGES) + 2 * len(SLICES) + 3
-        count += len(ROTATED)
+        count += len(ROTATED) + len(EMBEDDING_BITS)
         assert f"{count} passed" in result.stdout
