@@ -15,13 +15,17 @@ from torch import Tensor
 from blrinfer.errors import BlrinferError
 from blrinfer.formats.codecs import FLOAT, Codec, Fp8, Int4, Int8
 from blrinfer.formats.layout import round_up
+from blrinfer.formats.rotated import rotate
 from blrinfer.formats.tlr import TLRLayout
+from blrinfer.formats.trellis import Trellis
 from blrinfer.kernels import reference, tuning
 from blrinfer.kernels.backends import BACKENDS, card_of, obstacle_to, requested_backend
 from blrinfer.kernels.blast.layer import BlastLayer
 from blrinfer.kernels.cublas.grouped import GroupedStage
 from blrinfer.kernels.launch import LayerKernel, StageKernel, Variant, vector_ready
 from blrinfer.kernels.plan import Plan
+from blrinfer.kernels.trellis import tuning as trellis
+from blrinfer.kernels.trellis.rounding import run_rounded
 from blrinfer.kernels.tuning import MonarchConfig, PortableConfig, Request
 
 # By exact class: a subclass may pack its levels in another way.
@@ -36,6 +40,7 @@ class Kernel(NamedTuple):
     codecs: tuple[type[Codec], ...] = (Codec,)
     whole_layer: bool = False
     rounds_source: bool = False  # to fp8, which costs accuracy
+    rotates: bool = False  # it takes a rotated layer's own input, and makes its own intermediates
 
     def configure(self, request: Request) -> Any:
         """Return the configuration in which this kernel takes the request, or a string that says why it does not."""
@@ -52,6 +57,7 @@ class Route(NamedTuple):
     kernels: tuple[Kernel, ...]
     names: tuple[str, ...]
     run: LayerKernel
+    intermediates: Sequence[int]  # the widths of those that the caller gives
 
     @property
     def rounds_source(self) -> bool:
@@ -100,6 +106,16 @@ def _portable(request: Request, config: PortableConfig) -> StageKernel:
     return PortableStage(request, config)
 
 
+def _trellis(request: Request, configs: Any) -> LayerKernel:
+    from blrinfer.kernels.trellis.layer import TrellisLayer
+
+    return TrellisLayer(request, configs)
+
+
+def _rounded(request: Request, _: None) -> LayerKernel:
+    return partial(run_rounded, request.plan)
+
+
 def _cublas(request: Request, _: None) -> StageKernel:
     return partial(reference.on_matrices, GroupedStage(request.placed), request.placed.stage)
 
@@ -109,7 +125,12 @@ def _torch(request: Request, _: None) -> StageKernel:
 
 
 _IN_FP8 = "triton-hopper on fp8 tensor cores"
+_on_trellis = partial(Kernel, codecs=(Trellis,), whole_layer=True, rotates=True)
 KERNELS = {
+    "trellis-hopper": _on_trellis("triton-hopper on {codec}", "hopper", trellis.on_hopper, _trellis),
+    "trellis": _on_trellis("{triton} on {codec}", "triton", trellis.portable, _trellis),
+    "rounded-cublas": _on_trellis("torch on {codec}", "cublas", trellis.rounded, _rounded),
+    "rounded-torch": _on_trellis("torch on {codec}", "torch", trellis.rounded, _rounded),
     "blast": Kernel("blast-{triton}", "triton", partial(tuning.blast, most_blocks=32), _blast, whole_layer=True),
     "blast-cublas": Kernel("blast-torch", "cublas", tuning.blast, BlastLayer, whole_layer=True),
     "blast-torch": Kernel("blast-torch", "torch", tuning.blast, BlastLayer, whole_layer=True),
@@ -179,13 +200,15 @@ def bind(request: Request, choices: Sequence[Choice]) -> Route:
     plain = request._replace(variant=request.variant._replace(bias=False))
     last = plain if plan.interleaved and not in_place else request._replace(interleave=plan.interleaved)
     triton = "triton" if request.hopper else "triton-portable"
-    names = tuple(kernel.name.format(triton=triton, codec=request.codec.name) for kernel in kernels)
+    codec = request.codec.name + " with int8 activations" * trellis.rounds_activations(request)
+    names = tuple(kernel.name.format(triton=triton, codec=codec) for kernel in kernels)
     if kernels[0].whole_layer:
-        route = Route(kernels, names * len(plan.factor_shapes), kernels[0].bind(last, configs[0]))
+        widths = () if kernels[0].rotates else plan.intermediates
+        route = Route(kernels, names * len(plan.factor_shapes), kernels[0].bind(last, configs[0]), widths)
     else:
         requests = [own._replace(number=n) for n, own in enumerate([plain] * (len(choices) - 1) + [last])]
         bound = [kernel.bind(own, config) for own, (kernel, config) in zip(requests, choices, strict=True)]
-        route = Route(kernels, names, in_turn(plan, bound))
+        route = Route(kernels, names, in_turn(plan, bound), plan.intermediates)
     return _then_interleaved(request, route) if plan.interleaved and not in_place else route
 
 
@@ -195,7 +218,7 @@ def _decoder(request: Request, factor: int) -> Callable[[Any, Tensor], Tensor]:
     count = math.prod(shape := request.plan.factor_shapes[factor])
     if "triton" in BACKENDS[request.backend] and not obstacle_to("triton", *request.variant[:2]):
         from blrinfer.kernels.quantized.kernel import RUN, Unpacker
-        from blrinfer.kernels.quantized.trellis import TrellisUnpacker
+        from blrinfer.kernels.trellis.unpack import TrellisUnpacker
 
         if unpacking := request.plan.unpacking.get(factor):
             return TrellisUnpacker(codec.state_bits, unpacking, count, request.variant)
@@ -211,7 +234,20 @@ def _after_decoding(request: Request, route: Route) -> Route:
     def run(buffers: Sequence[Tensor], factors: Sequence[Any], bias: Tensor | None, table: Tensor) -> None:
         route.run(buffers, [decode(factors[n], table) for n, decode in decoders][::-1], bias, table)
 
-    return Route(route.kernels, tuple(f"{name} after unpacking {request.plan.codec.name}" for name in route.names), run)
+    names = tuple(f"{name} after unpacking {request.plan.codec.name}" for name in route.names)
+    return route._replace(names=names, run=run)
+
+
+def _after_rotating(plan: Plan, route: Route) -> Route:
+    """Precede a route by the scaling and rotation of its input. The last factor has the scales."""
+    if not plan.rotation or route.kernels[0].rotates:
+        return route
+
+    def run(buffers: Sequence[Tensor], factors: Sequence[Any], bias: Tensor | None, table: Tensor) -> None:
+        scaled = buffers[0] * (factors[-1][0] if plan.encoded else factors[-1])
+        route.run((rotate(scaled, plan.rotation), *buffers[1:]), factors[:-1], bias, table)
+
+    return route._replace(run=run)
 
 
 def request_for(plan: Plan, tokens: int, backend: str, variant: Variant) -> Request:
@@ -227,7 +263,7 @@ def _route(plan: Plan, tokens: int, backend: str, device: torch.device, dtype: t
     empty = "triton" in families and not plan.layout.values  # a Triton kernel would have no program to launch
     request = request_for(plan, tokens, "torch" if empty else backend, Variant(device, dtype, bias))
     if plan.encoded and (choices := choose(request)):
-        return bind(request, choices)
+        return _after_rotating(plan, bind(request, choices))
     request = request._replace(codec=FLOAT)
     if not (choices := choose(request)):
         raise BlrinferError(f"BLRINFER_BACKEND={backend} cannot run: {_reasons(request)}")
@@ -235,7 +271,8 @@ def _route(plan: Plan, tokens: int, backend: str, device: torch.device, dtype: t
         from blrinfer.kernels.hopper.stage import build_all
 
         build_all(plan, request.variant)
-    return _after_decoding(request, bind(request, choices)) if plan.encoded else bind(request, choices)
+    route = bind(request, choices)
+    return _after_rotating(plan, _after_decoding(request, route) if plan.encoded else route)
 
 
 def _reasons(request: Request) -> str:

@@ -43,22 +43,18 @@ def _run(x: Tensor, tensors: list[Tensor], bias: Tensor | None, table: Tensor, k
         found = f"{table.numel()} entries on {table.device}"
         raise BlrinferError(f"the kernel metadata has {found}; this layer needs {len(plan.table)} on {device}")
     x, bias, shape[-1] = vector_ready(x), factors.pop(), out_features
-    if plan.rotation:
-        x = rotate(x * factors.pop(), plan.rotation)
     if plan.encoded:
         factors = plan.by_factor(factors)
     tokens = x.numel() // in_features
-    length = tokens if tokens <= RUN_TOKENS else min(tokens, plan.run_length(dtype.itemsize))
-    # Each call has its own intermediates from torch's allocator, so threads and streams share nothing.
-    buffers = [x, y := x.new_empty(shape)]
-    for width in plan.intermediates:
-        buffers.insert(-1, x.new_empty((length, width)))
-    if tokens > length:
-        for rows, out in zip(x.view(tokens, -1).split(length), y.view(tokens, -1).split(length), strict=True):
-            part = (rows, *(middle[: len(rows)] for middle in buffers[1:-1]), out)
-            route_for(plan, len(rows), device, dtype, bias is not None).run(part, factors, bias, table)
-    elif tokens:
-        route_for(plan, tokens, device, dtype, bias is not None).run(buffers, factors, bias, table)
+    y = x.new_empty(shape)
+    runs: Any = ((tokens, x, y),) if tokens else ()
+    if tokens > RUN_TOKENS and tokens > (length := plan.run_length(dtype.itemsize)):
+        parts = x.view(tokens, -1).split(length)
+        runs = zip(map(len, parts), parts, y.view(tokens, -1).split(length), strict=True)
+    for count, rows, out in runs:
+        route = route_for(plan, count, device, dtype, bias is not None)
+        # Each call has its own intermediates from torch's allocator, so threads and streams share nothing.
+        route.run((rows, *[x.new_empty((count, width)) for width in route.intermediates], out), factors, bias, table)
     return y
 
 

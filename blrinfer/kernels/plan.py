@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate, groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -24,9 +24,11 @@ from blrinfer.formats.rotated import RotatedLayout
 from blrinfer.formats.tlr import TLRLayout
 from blrinfer.formats.trellis import BLOCK, Panel, TrellisFactor
 from blrinfer.formats.weight import parse_key
+from blrinfer.kernels.trellis.schedule import place_schedule
 
 WORKSPACE_BYTES = 256 * 2**20  # for the intermediates of one call
 RUN_TOKENS = 1024  # a long input goes through the stages in runs of a multiple of this
+TRELLIS_RUN_TOKENS = 4096  # every strip reads them all, so they should stay in the L2 cache
 CHUNK = 64  # columns in one TMA block: 128 bytes, the widest swizzle
 JOB_WIDTHS = (4, 3.5, 3, 2.5, 2, 1)  # a list of jobs for each: the most chunks that a product's jobs have on average
 MAX_MATRICES = 4  # the Hopper kernel's descriptors for one factor
@@ -307,16 +309,23 @@ class Plan:
             self.paired = [place(own.stage, self.table, paired=True) for own in self.stages[: 1 if pivoted else None]]
         trellises = {n: own for n, own in enumerate(self.codecs) if isinstance(own, TrellisFactor) and own.panels}
         self.unpacking = {number: place_panels(own.panels, self.table) for number, own in trellises.items()}
+        self.schedule = None
+        if isinstance(layout, RotatedLayout) and trellises:
+            outer, inner = cast(list[TrellisFactor], self.codecs[:2])
+            self.schedule = place_schedule(layout, outer, inner, self.table)
 
     def new_table(self, device: torch.device | str) -> Tensor:
         return torch.tensor(self.table, dtype=torch.int64, device=device)
 
     def by_factor(self, tensors: Sequence[Tensor]) -> list[Tensors]:
-        """Group the coded factors' stored tensors into the codec's tuple for each."""
-        return list(zip(*[iter(tensors)] * len(self.codec.suffixes), strict=True))
+        """Group the stored tensors into a tuple for each factor."""
+        size = len(self.codec.suffixes)
+        return [tuple(tensors[start : start + size]) for start in range(0, len(tensors), size)]
 
     def run_length(self, itemsize: int) -> int:
         """Return the most tokens that go through all stages together, which bounds the intermediates."""
+        if self.schedule:
+            return TRELLIS_RUN_TOKENS
         width = sum(self.intermediates)
         return max(1, WORKSPACE_BYTES // (width * itemsize * RUN_TOKENS)) * RUN_TOKENS if width else 2**62
 

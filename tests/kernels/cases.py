@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from blrinfer.formats.blast import BlastLayout
 from blrinfer.formats.codecs import CODECS, FLOAT
-from blrinfer.formats.rotated import ROTATIONS, RotatedLayout, rotate
+from blrinfer.formats.rotated import ROTATIONS, RotatedLayout
 from blrinfer.formats.tlr import TLRLayout
 from blrinfer.formats.weight import Weight
 from blrinfer.kernels import dispatch, ops
@@ -121,18 +121,17 @@ class Case:
     def route(self, tokens):
         return dispatch.route_for(self.plan, tokens, *self.variant)
 
-    def route_with(self, configs, hopper, processors=132):
-        return route_with(self.plan, configs, hopper, self.variant, processors)
+    def route_with(self, configs, hopper, processors=132, tokens=2**10):
+        return route_with(self.plan, configs, hopper, self.variant, processors, tokens)
 
     def request(self, tokens, hopper, processors=132, number=0):
         return Request(self.plan, self.plan.codec, tokens, "auto", self.variant, processors, hopper, number)
 
-    def run_layer(self, x, kernel):
+    def run_layer(self, x, kernel, intermediates=None):
         """Run into buffers of NaN, so that a column that is not written, or is read too soon, shows."""
-        buffers = [x.new_full((len(x), n), torch.nan) for n in (*self.plan.intermediates, self.layout.shape[0])]
-        factors = (self.weight.stored if self.plan.encoded else self.tensors)[: len(self.plan.factor_shapes)]
-        x = rotate(x * self.tensors[-1], self.plan.rotation) if self.plan.rotation else x
-        kernel((x, *buffers), factors, self.bias, self.table)
+        widths = self.plan.intermediates if intermediates is None else intermediates
+        buffers = [x.new_full((len(x), n), torch.nan) for n in (*widths, self.layout.shape[0])]
+        kernel((x, *buffers), self.weight.stored if self.plan.encoded else self.tensors, self.bias, self.table)
         return buffers[-1]
 
     def run_stages(self, x, first, second):

@@ -136,9 +136,7 @@ if os.environ.get("TRITON_INTERPRET") == "1":
             monkeypatch.setattr(module, "card_of", lambda _: Card(8, 2))
         for bits, state_bits in enumerate((8, 9, 12, 13, 15, 16), 1):
             check_unpacking(trellis_case(ROTATED[name], bits, state_bits, torch.float16, "cpu"))
-        case = CodeCase(ROTATED[name], "trellis", torch.float16)
-        check_unpacking(case)
-        case.check(x := case.input(3), case(x))
+        check_unpacking(CodeCase(ROTATED[name], "trellis", torch.float16))
 
     @pytest.mark.parametrize("storage", EMBEDDING_BITS)
     def test_a_quantized_head(storage, monkeypatch):

@@ -46,7 +46,7 @@ def check_on_a_gpu(case, counts):
         x, results = case.input(tokens), []
         route = case.route(tokens)
         tolerance = FP8_TOLERANCE if route.rounds_source else None
-        case.check(x, case.run_layer(x, route.run), tolerance)
+        case.check(x, case.run_layer(x, route.run, route.intermediates), tolerance)
         replay = captured([lambda x=x, results=results: results.append(case(x))] * 3)
         x.normal_()
         replay()

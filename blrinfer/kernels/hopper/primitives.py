@@ -48,15 +48,16 @@ def new_barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> Shared:
 
 
 @cache
-def _template(dtype: torch.dtype, rows: int, columns: int) -> TensorDescriptor:
-    layout = gl.NVMMASharedLayout(
-        swizzle_byte_width=CHUNK * dtype.itemsize, element_bitwidth=8 * dtype.itemsize, rank=2
-    )
+def _template(dtype: torch.dtype, rows: int, columns: int, swizzle: int) -> TensorDescriptor:
+    layout = gl.NVMMASharedLayout(swizzle_byte_width=swizzle, element_bitwidth=8 * dtype.itemsize, rank=2)
     return TensorDescriptor.from_tensor(torch.empty(rows, columns, dtype=dtype, device="cpu"), [rows, columns], layout)
 
 
-def descriptor(base: Tensor, rows: int, columns: int, block_rows: int, block_columns: int = CHUNK) -> TensorDescriptor:
+def descriptor(
+    base: Tensor, rows: int, columns: int, block_rows: int, block_columns: int = CHUNK, swizzle: int = 0
+) -> TensorDescriptor:
+    """Describe a matrix to TMA. The `swizzle`, in bytes, is by default that of one chunk."""
     # The constructor repeats checks that the plan has made, and they cost as much as the launch.
-    found = copy.copy(_template(base.dtype, block_rows, block_columns))
+    found = copy.copy(_template(base.dtype, block_rows, block_columns, swizzle or CHUNK * base.itemsize))
     found.base, found.shape, found.strides = base, [rows, columns], [columns, 1]
     return found

@@ -1,0 +1,1 @@
+"""Kernels for trellis-coded layers, which decode inside the product."""

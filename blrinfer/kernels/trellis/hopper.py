@@ -1,0 +1,149 @@
+"""The product with a trellis-coded factor for a prefill on Hopper.
+
+The weight is the left operand, which `wgmma` takes from registers, so decoded values never pass through memory. One
+warp loads the source by TMA. Two warpgroups each take half of a strip, and one decodes while the other
+multiplies. A program stays on its multiprocessor, and takes strips in turn.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+
+from blrinfer.formats.trellis import BITS
+from blrinfer.kernels.hopper.primitives import barrier, instruction, new_barriers, tma_load
+from blrinfer.kernels.trellis.decoding import decode, in_row_order, level_unit, load_words, new_cursor, positions
+from blrinfer.kernels.trellis.strips import find_strip, outputs_of, part_of, read_segment, rescaled, store_outputs
+from blrinfer.kernels.trellis.tuning import HOPPER_STRIP
+
+_ROWS, _HALF, _MOST_BITS = gl.constexpr(HOPPER_STRIP), gl.constexpr(HOPPER_STRIP // 2), gl.constexpr(max(BITS))
+_AHEAD = gl.constexpr(32)  # blocks of codes, which is about the latency of the card's memory
+
+
+@gluon.jit
+def _load(source: tma.tensor_descriptor, ring: gl.tuple, work: gl.tuple) -> None:
+    slots, free, filled = ring
+    table, at, token_blocks, parts, jobs = work
+    instruction("griddepcontrol.wait; griddepcontrol.launch_dependents; // $0")
+    position = gl.to_tensor(0)
+    for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
+        _top, _band, segments, count = find_strip(table, at, job // token_blocks // parts, _ROWS)
+        for number in range(count):
+            _start, _blocks, depth, _bits, left, _rescales = read_segment(segments, number)
+            begin, end = part_of(depth, job // token_blocks % parts, parts, slots.shape[2])
+            for column in range(left + begin, left + end, slots.shape[2]):
+                slot = position % slots.shape[0]
+                mbarrier.wait(free.index(slot), (position // slots.shape[0] + 1) % 2)
+                mbarrier.expect(filled.index(slot), source.block_type.nbytes)
+                tma_load(source, [job % token_blocks * slots.shape[1], column], filled.index(slot), slots.index(slot))
+                position += 1
+
+
+@gluon.jit
+def _multiply(
+    sums: gl.tensor,
+    cursor: gl.tuple,
+    ring: gl.tuple,
+    position: gl.tensor,
+    columns: gl.tuple,
+    BITS: gl.constexpr,
+    STATE_BITS: gl.constexpr,
+) -> gl.tensor:
+    """Add the product with some of a segment's columns to the sums [rows, tokens]."""
+    slots, free, filled = ring
+    DEPTH: gl.constexpr = slots.shape[2]
+    W: gl.constexpr = 32 // slots.dtype.primitive_bitwidth
+    words = load_words(cursor, columns[0], BITS, _AHEAD)
+    for column in range(columns[0], columns[1], DEPTH):
+        levels = decode(words, STATE_BITS, slots.dtype).reshape(_HALF, DEPTH)
+        left = gl.convert_layout(levels, gl.DotOperandLayout(0, sums.type.layout, W), True)
+        words = load_words(cursor, column + DEPTH, BITS, _AHEAD)
+        slot = (position % slots.shape[0]).to(gl.int32)
+        mbarrier.wait(filled.index(slot), (position // slots.shape[0] % 2).to(gl.int32))
+        running = hopper.warpgroup_mma(left, slots.index(slot).permute((1, 0)), sums, is_async=True)
+        sums = hopper.warpgroup_mma_wait(0, deps=(running,))
+        barrier()
+        mbarrier.arrive(free.index(slot))
+        position += 1
+    return sums
+
+
+@gluon.jit
+def _multiplier(
+    shared: gl.tuple,
+    steps: gl.tensor,
+    bias: gl.tensor,
+    ring: gl.tuple,
+    work: gl.tuple,
+    STATE_BITS: gl.constexpr,
+    GRANULE: gl.constexpr,
+    GROUP: gl.constexpr,
+) -> None:
+    codes, scales, steps_width, target, tokens, target_width = shared
+    table, at, token_blocks, parts, jobs = work
+    TOKENS: gl.constexpr = ring[0].shape[1]
+    DEPTH: gl.constexpr = ring[0].shape[2]
+    WIDEST: gl.constexpr = 256 if steps is None else 128  # Triton has no wider instruction for int8
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, min(TOKENS, WIDEST), DEPTH // 4])
+    instruction("griddepcontrol.wait; // $0")
+    position = gl.to_tensor(0).to(gl.uint32)
+    for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
+        top, band, segments, count = find_strip(table, at, job // token_blocks // parts, _ROWS)
+        first, top, part = job % token_blocks * TOKENS, top + GROUP * _HALF, job // token_blocks % parts
+        sums = gl.zeros([_HALF, TOKENS], gl.float32 if steps is None else gl.int32, MMA)
+        for number in range(count):
+            start, blocks, depth, bits, _, rescales = read_segment(segments, number)
+            if steps is not None:  # noqa: SIM102
+                if rescales:
+                    own = steps + first + positions(TOKENS, 1, MMA)
+                    sums = rescaled(sums, own, own + band[4] * steps_width)
+            columns = part_of(depth, part, parts, DEPTH)
+            for RATE in gl.static_range(1, _MOST_BITS + 1):
+                if bits == RATE:
+                    cursor = new_cursor(codes + start, blocks, top, band[1], RATE, 1, _HALF, DEPTH)
+                    sums = _multiply(sums, cursor, ring, position, columns, RATE, STATE_BITS)
+            position += gl.cdiv(columns[1] - columns[0], DEPTH).to(gl.uint32)
+        total = in_row_order(sums.reshape(1, _HALF, TOKENS)).reshape(TOKENS, _HALF)
+        ends = scales, steps, steps_width, bias, target, tokens, target_width
+        values = outputs_of(total, ends, band, (first, top, part), level_unit(ring[0].dtype))
+        values = gl.convert_layout(values, gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+        store_outputs(values, ends, band, (first, top, part), GRANULE)
+
+
+@gluon.jit(do_not_specialize=["at", "parts", "tokens", "strips", "steps_width", "target_width"])
+def trellis_product_on_hopper(
+    codes: gl.tensor,
+    scales: gl.tensor,
+    source: tma.tensor_descriptor,
+    steps: gl.tensor,
+    bias: gl.tensor,
+    target: gl.tensor,
+    table: gl.tensor,
+    at: gl.int32,
+    parts: gl.int32,
+    tokens: gl.int32,
+    strips: gl.int32,
+    steps_width: gl.int32,
+    target_width: gl.int32,
+    STATE_BITS: gl.constexpr,
+    GRANULE: gl.constexpr,
+    SLOTS: gl.constexpr,
+) -> None:
+    """The source's columns must be in the order of the decoded operand's."""
+    TOKENS: gl.constexpr = source.block_shape[0]
+    slots = gl.allocate_shared_memory(source.dtype, [SLOTS, TOKENS, source.block_shape[1]], source.layout)
+    ring = slots, new_barriers(SLOTS, 2), new_barriers(SLOTS, 1)
+    hopper.fence_async_shared()
+    token_blocks = gl.cdiv(tokens, TOKENS)
+    work = table, at, token_blocks, parts, token_blocks * parts * strips
+    # Rounding changes no value, and shows the compiler that it may load whole vectors of steps.
+    shared = codes, scales, steps_width // 16 * 16, target, tokens, target_width
+    gl.warp_specialize(
+        [
+            (_multiplier, (shared, steps, bias, ring, work, STATE_BITS, GRANULE, 0)),
+            (_multiplier, (shared, steps, bias, ring, work, STATE_BITS, GRANULE, 1)),
+            (_load, (source, ring, work)),
+        ],
+        [4, 1],
+        [232, 40],
+    )

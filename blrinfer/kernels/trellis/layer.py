@@ -1,0 +1,128 @@
+"""Launching a trellis-coded layer: the pass over its input, and the product with each factor."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from blrinfer.formats.layout import round_up
+from blrinfer.formats.trellis import Trellis
+from blrinfer.kernels.hopper.primitives import descriptor
+from blrinfer.kernels.launch import Launcher
+from blrinfer.kernels.trellis.hopper import trellis_product_on_hopper
+from blrinfer.kernels.trellis.parts import add_parts
+from blrinfer.kernels.trellis.portable import trellis_product
+from blrinfer.kernels.trellis.schedule import CHUNK, Bands, Schedule, Spans
+from blrinfer.kernels.trellis.source import write_source
+from blrinfer.kernels.trellis.tuning import HOPPER_STRIP, StripConfig, WarpgroupConfig, rounds_activations
+from blrinfer.kernels.tuning import Request
+
+_MOST_TOKENS = 256  # of any program. Steps are padded to that, so that they are read without a mask
+_ADDED = 1024  # outputs in one program of `add_parts`
+
+
+class _SourcePass:
+    def __init__(self, request: Request, spans: Spans, rotation: int, permuted: bool, parts: int) -> None:
+        schedule, rounded = cast(Schedule, request.plan.schedule), rounds_activations(request)
+        side = max(CHUNK, rotation)
+        needed = spans.chunks * CHUNK // side
+        lines = max(16, 1 << (needed - 1).bit_length()) if rounded else 16 if request.tokens <= 16 else 64
+        constants = {
+            "ROTATION": rotation,
+            "GRANULE": spans.granule,
+            "SIDE": side,
+            "LINES": lines,
+            "W": permuted * (4 if rounded else 2),
+            "OVERLAP": request.hopper,
+        }
+        warps = min(16, max(4, lines * side // 1024))
+        options = {"num_warps": warps, "num_stages": 1, "launch_pdl": request.hopper}
+        variant = request.variant._replace(bias=False), rounded, spans.first
+        self._launcher, runs = Launcher(write_source, constants, options, variant), -(-needed // lines)
+        self._across, self._places = spans.size * runs, (spans.at, spans.first, schedule.chunks_at, runs, parts)
+        self._most = max(1, request.processors * 32 // (warps * self._across))  # a program makes its signs once
+        self._widths = schedule.intermediate_width if spans.first else request.plan.shape[1], schedule.width
+
+    def __call__(self, values: Tensor, scales: Any, buffers: tuple[Any, ...], tokens: int, padded: int) -> None:
+        grid = min(tokens, self._most), self._across
+        arguments = values, scales, *buffers, *self._places, tokens, *self._widths, padded
+        self._launcher(grid, values.get_device(), *arguments)
+
+
+class _Product:
+    def __init__(self, request: Request, bands: Bands, config: Any, target_width: int, bias: bool) -> None:
+        constants = {"STATE_BITS": cast(Trellis, request.codec).state_bits, "GRANULE": bands.granule}
+        variant = request.variant._replace(bias=bias), rounds_activations(request)
+        self._at, self._config, self._target_width = bands.at, config, target_width
+        self._source_width, self._processors = cast(Schedule, request.plan.schedule).width, request.processors
+        self._on_hopper = isinstance(config, WarpgroupConfig)
+        if self._on_hopper:
+            options = {"num_warps": 4, "launch_pdl": True}
+            constants["SLOTS"] = config.slots
+            self._launcher = Launcher(trellis_product_on_hopper, constants, options, (variant, config.tokens))
+        else:
+            options = {"num_warps": config.warps, "launch_pdl": request.hopper}
+            constants |= {
+                "ROWS": config.rows,
+                "TOKENS": config.tokens,
+                "SPLIT": config.split,
+                "OVERLAP": request.hopper,
+            }
+            self._launcher = Launcher(trellis_product, constants, options, variant)
+        self._strips = bands.strips(HOPPER_STRIP if self._on_hopper else config.rows)
+
+    def __call__(
+        self, stored: Any, buffers: tuple[Any, ...], bias: Any, target: Tensor, tokens: int, padded: int
+    ) -> None:
+        (source, steps, table), blocks, size = buffers, -(-tokens // self._config.tokens), self._source_width
+        grid = blocks * self._config.parts, self._strips
+        if self._on_hopper:
+            source = descriptor(source, tokens, size, self._config.tokens, 128 // source.itemsize, 128)
+            grid, size = (min(self._processors, grid[0] * grid[1]), 1), self._strips
+        sizes = self._at, self._config.parts, tokens, size, padded, self._target_width
+        self._launcher(grid, target.get_device(), *stored, source, steps, bias, target, table, *sizes)
+
+
+class TrellisLayer:
+    """The kernels, bound to one layer and to a configuration for its inner and its outer factor."""
+
+    def __init__(self, request: Request, configs: Sequence[StripConfig] | Sequence[WarpgroupConfig]) -> None:
+        plan, permuted = request.plan, isinstance(configs[1], WarpgroupConfig)
+        schedule = self._schedule = cast(Schedule, plan.schedule)
+        self._in_features, self._rounded = plan.shape[1], rounds_activations(request)
+        self._rotate = _SourcePass(request, schedule.inputs, plan.rotation, permuted, 1)
+        first, last = self._parts = configs[0].parts, configs[1].parts
+        self._outer = _Product(request, schedule.outer, configs[1], plan.shape[0], request.variant.bias and last == 1)
+        self._inner = self._transfer = self._add = None
+        if last > 1:
+            constants = {"GRANULE": schedule.outer.granule, "BLOCK": _ADDED, "OVERLAP": request.hopper}
+            self._add = Launcher(add_parts, constants, {"launch_pdl": request.hopper}, request.variant)
+        if schedule.intermediate_width:
+            # An intermediate that needs no rounding, ordering or adding is written straight into the source.
+            if self._rounded or permuted or first > 1:
+                self._transfer = _SourcePass(request, schedule.intermediates, 1, permuted, first)
+            width = schedule.intermediate_width if self._transfer else schedule.width
+            self._inner = _Product(request, schedule.inner, configs[0], width, False)
+
+    def __call__(self, buffers: Sequence[Tensor], factors: Sequence[Any], bias: Tensor | None, table: Tensor) -> None:
+        (x, y), (outer, inner, (scales,)), schedule = buffers, factors, self._schedule
+        tokens, padded, steps = x.numel() // self._in_features, 0, None
+        if self._rounded:
+            source, padded = x.new_empty((tokens, schedule.width), dtype=torch.int8), round_up(tokens, _MOST_TOKENS)
+            steps = x.new_empty((1 + schedule.intermediates.size, padded), dtype=torch.float32)
+        else:
+            source = x.new_empty((tokens, schedule.width))
+        shared = source, steps, table
+        self._rotate(x, scales, shared, tokens, padded)
+        if self._inner:
+            middle = x.new_empty((self._parts[0] * tokens, schedule.intermediate_width)) if self._transfer else source
+            self._inner(inner, shared, None, middle, tokens, padded)
+            if self._transfer:
+                self._transfer(middle, None, shared, tokens, padded)
+        if self._add:
+            parts, size = self._parts[1], y.numel()
+            self._outer(outer, shared, None, results := x.new_empty(parts * size), tokens, padded)
+            self._add(-(-size // _ADDED), y.get_device(), results, bias, y, parts, size, size // tokens)
+        else:
+            self._outer(outer, shared, bias, y, tokens, padded)

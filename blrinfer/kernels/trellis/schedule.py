@@ -1,0 +1,129 @@
+"""What the trellis kernels read in a layer's table. All functions are pure.
+
+Both products read one matrix, the *source*. It has a row for each token: the intermediates of the low-rank tiles, and
+then the rotated input. Each tile's or tile column's part is padded with zeros, so that no kernel masks its depth.
+
+A *band* is the rows of the weight that share their scales and their part of the source: a low-rank tile of the inner
+factor, or a tile row of the outer one. It has a *segment* for each of its panels. A program multiplies a *strip* of one
+band's rows.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from blrinfer.formats.layout import round_up
+from blrinfer.formats.rotated import RotatedLayout
+from blrinfer.formats.trellis import BLOCK, Panel, TrellisFactor
+
+PADDING = 128  # the deepest step of any product
+CHUNK = 64  # columns of the source that a warp multiplies at a time
+
+
+class Band(NamedTuple):
+    rows: int  # that are written
+    used_rows: int  # the others are written as zeros
+    target: int  # the first column that is written
+    scales: int
+    span: int  # whose step, if the source is rounded, is the unit of the band's sums
+    segments_at: int
+    segments: int
+
+
+class Segment(NamedTuple):
+    codes: int
+    blocks: int  # in one row of the panel
+    depth: int
+    bits: int
+    source: int  # the first column that is read
+    rescales: int  # 1 if the sums so far are in the input's step, and must be brought to the band's
+
+
+class Span(NamedTuple):
+    """Chunks of the source that are rounded with one step for each token. The input is span 0."""
+
+    first: int
+    chunks: int
+    floored: int  # 1 if the step must be at least the input's, so that rescaling cannot overflow a sum
+
+
+class Bands(NamedTuple):
+    """One factor's bands, deepest first."""
+
+    at: int
+    rows: tuple[int, ...]
+    depths: tuple[int, ...]
+    granule: int  # the largest power of two, up to 8, that divides each band's rows and target
+
+    def strips(self, height: int) -> int:
+        return sum(-(-rows // height) for rows in self.rows)
+
+
+class Spans(NamedTuple):
+    """The spans that one pass writes."""
+
+    at: int
+    first: int  # the number of the first
+    size: int  # how many
+    chunks: int  # of the longest
+    granule: int  # the largest power of two, up to 8, that divides the width of each part that is read
+
+
+class Schedule(NamedTuple):
+    inner: Bands
+    outer: Bands
+    inputs: Spans
+    intermediates: Spans
+    chunks_at: int  # for each chunk: the column that it is read from, and how many more belong to its part
+    intermediate_width: int
+    width: int  # of the whole source
+
+
+def _append(table: list[int], entries: Iterable[Sequence[int]]) -> int:
+    at = len(table)
+    table.extend(field for entry in entries for field in entry)
+    return at
+
+
+def _segment(panel: Panel, source: int, rescales: bool = False) -> Segment:
+    return Segment(panel.codes, -(-panel.columns // BLOCK), panel.used_columns, panel.bits, source, int(rescales))
+
+
+def _place_bands(bands: list[tuple[Band, list[Segment]]], table: list[int]) -> Bands:
+    by_depth = sorted(((sum(s.depth for s in own), band, own) for band, own in bands), key=lambda entry: -entry[0])
+    placed = [band._replace(segments_at=_append(table, own), segments=len(own)) for _, band, own in by_depth]
+    granule = math.gcd(8, *(size for band in placed for size in (band.rows, band.target)))
+    return Bands(_append(table, placed), tuple(band.rows for band in placed), tuple(e[0] for e in by_depth), granule)
+
+
+def place_schedule(layout: RotatedLayout, outer: TrellisFactor, inner: TrellisFactor, table: list[int]) -> Schedule:
+    """Append a layer's bands, segments, spans and chunks to `table`, and return their places."""
+    low_rank = [tile for tile in layout.tiles if tile.kind == "low-rank"]
+    *starts, middle = accumulate((round_up(tile.rank, PADDING) for tile in low_rank), initial=0)
+    *lefts, width = accumulate((round_up(size, PADDING) for size in layout.widths), initial=middle)
+    start_of, panel_of = dict(zip(low_rank, starts, strict=True)), dict(zip(outer.tiles, outer.panels, strict=True))
+
+    first = [
+        (
+            Band(round_up(t.rank, PADDING), t.rank, start_of[t], panel.scales, 0, 0, 0),
+            [_segment(panel, lefts[t.column])],
+        )
+        for t, panel in zip(inner.tiles, inner.panels, strict=True)
+    ]
+    second, spans = [], [Span(middle // CHUNK, (width - middle) // CHUNK, 0)]
+    for row, (top, height) in enumerate(zip(accumulate(layout.heights, initial=0), layout.heights, strict=False)):
+        dense = [_segment(panel_of[t], lefts[t.column]) for t in outer.tiles if t.row == row and t.kind == "dense"]
+        own = [tile for tile in low_rank if tile.row == row]
+        factored = [_segment(panel_of[t], start_of[t], bool(dense) and t is own[0]) for t in own]
+        if own:
+            chunks = sum(round_up(tile.rank, PADDING) for tile in own) // CHUNK
+            spans.append(Span(start_of[own[0]] // CHUNK, chunks, int(bool(dense))))
+        second.append((Band(height, height, top, top, len(spans) - 1 if own else 0, 0, 0), dense + factored))
+
+    parts = [(0, middle), *zip(accumulate(layout.widths, initial=0), layout.widths, strict=False)]
+    reads = ((left + n, size - n) for left, size in parts for n in range(0, round_up(size, PADDING), CHUNK))
+    inputs = Spans(_append(table, spans[:1]), 0, 1, spans[0].chunks, math.gcd(8, *layout.widths))
+    rest = Spans(_append(table, spans[1:]), 1, len(spans) - 1, max((span.chunks for span in spans[1:]), default=0), 8)
+    bands = _place_bands(first, table), _place_bands(second, table)
+    return Schedule(*bands, inputs, rest, _append(table, reads), middle, width)
