@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate, groupby
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -24,7 +24,7 @@ from blrinfer.formats.rotated import RotatedLayout
 from blrinfer.formats.tlr import TLRLayout
 from blrinfer.formats.trellis import BLOCK, Panel, TrellisFactor
 from blrinfer.formats.weight import parse_key
-from blrinfer.kernels.trellis.schedule import place_schedule
+from blrinfer.kernels.bands import place_schedule
 
 WORKSPACE_BYTES = 256 * 2**20  # for the intermediates of one call
 RUN_TOKENS = 1024  # a long input goes through the stages in runs of a multiple of this

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from blrinfer.formats.layout import round_up
 from blrinfer.formats.trellis import Trellis
+from blrinfer.kernels.bands import CHUNK, Bands, Schedule, Spans
 from blrinfer.kernels.hopper.primitives import descriptor
 from blrinfer.kernels.launch import Launcher
 from blrinfer.kernels.trellis.hopper import trellis_product_on_hopper
 from blrinfer.kernels.trellis.parts import add_parts
 from blrinfer.kernels.trellis.portable import trellis_product
-from blrinfer.kernels.trellis.schedule import CHUNK, Bands, Schedule, Spans
 from blrinfer.kernels.trellis.source import write_source
 from blrinfer.kernels.trellis.tuning import HOPPER_STRIP, StripConfig, WarpgroupConfig, rounds_activations
 from blrinfer.kernels.tuning import Request

@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from blrinfer.formats.trellis import BITS
+from blrinfer.kernels.bands import CHUNK
 from blrinfer.kernels.hopper.primitives import instruction
 from blrinfer.kernels.prefetch import prefetch_run
 from blrinfer.kernels.trellis.decoding import (
@@ -20,7 +21,6 @@ from blrinfer.kernels.trellis.decoding import (
     new_cursor,
     positions,
 )
-from blrinfer.kernels.trellis.schedule import CHUNK
 from blrinfer.kernels.trellis.strips import find_strip, outputs_of, part_of, read_segment, rescaled, store_outputs
 
 _CHUNK, _MOST_BITS = gl.constexpr(CHUNK), gl.constexpr(max(BITS))

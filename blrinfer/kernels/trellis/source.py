@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from blrinfer.kernels.bands import CHUNK, Span
 from blrinfer.kernels.trellis.rounding import LEAST_RANGE, MOST_LEVEL
-from blrinfer.kernels.trellis.schedule import CHUNK, Span
 
 _CHUNK, _SPAN = tl.constexpr(CHUNK), tl.constexpr(len(Span._fields))
 _LEAST_RANGE, _MOST_LEVEL = tl.constexpr(LEAST_RANGE), tl.constexpr(MOST_LEVEL)

@@ -3,7 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from blrinfer.kernels.trellis.schedule import Band, Segment
+from blrinfer.kernels.bands import Band, Segment
 
 _BAND, _SEGMENT = gl.constexpr(len(Band._fields)), gl.constexpr(len(Segment._fields))
 

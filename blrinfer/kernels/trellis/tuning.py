@@ -3,7 +3,7 @@
 from typing import NamedTuple, cast
 
 from blrinfer.formats.trellis import FLOAT_TOKENS, Trellis
-from blrinfer.kernels.trellis.schedule import CHUNK, Bands, Schedule
+from blrinfer.kernels.bands import CHUNK, Bands, Schedule
 from blrinfer.kernels.tuning import Request
 
 HOPPER_STRIP = 128
