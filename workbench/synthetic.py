@@ -18,12 +18,14 @@ from blrinfer.formats.trellis import BITS, Trellis
 from blrinfer.formats.weight import Weight
 
 
-def varied_layout(height: int, width: int, grid: Grid, keep: float, pivoted: bool = False, seed: int = 0) -> TLRLayout:
+def varied_layout(
+    height: int, width: int, grid: Grid, keep: float, pivoted: bool = False, seed: int = 0, rotated: bool = False
+) -> TLRLayout:
     """Return a layout whose ranks are drawn from 0.5 to 1.5 times their mean, and that stores `keep` of the matrix.
 
     It is as near to `keep` as the grid's alignment allows, from either side.
     """
-    heights, widths, alignment = grid.over(height, width)
+    heights, widths, alignment = grid.over(height, width, rotated)
     draw = random.Random(seed)
     tiles = [(p, q, draw.uniform(0.5, 1.5)) for p in heights for q in widths]
     side: Side = "outer" if len(widths) == 1 and height >= width else "inner"

@@ -57,6 +57,7 @@ def _multiply(
         else:
             right = gl.load(source + column + offsets)
         words, following = following, load_words(cursor, column + STEP, BITS, 0)
+        instruction("pmevent 0; // $0")  # does nothing, but ptxas moves no load past it
         left = gl.convert_layout(decode(words, STATE_BITS, DTYPE), gl.DotOperandLayout(0, sums.type.layout, W), True)
         ordered = gl.convert_layout(in_operand_order(right), gl.DotOperandLayout(1, sums.type.layout, W), True)
         sums = mma_v2(left, ordered, sums)
