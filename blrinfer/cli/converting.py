@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from blrinfer.cli.options import Adapter, Cap, Checkpoint, Device, Json, Model, Overwrite, Seed, Trust, Window
-from blrinfer.cli.printing import grouped, quality_rows, running_rows, share_rows, table
+from blrinfer.cli.printing import activation_row, grouped, quality_rows, running_rows, share_rows, table
 from blrinfer.progress import say
 from blrinfer.sizes import duration, parse_share, parse_size, size
 
@@ -48,6 +48,9 @@ def compress(
     embedding_dtype: Annotated[
         str, Option(help="int8, int6, int5, int4, float, or auto: what suits --max-size, and else float.")
     ] = "auto",
+    activation_dtype: Annotated[
+        str, Option(help="int8, float, or auto: trellis-coded layers round their inputs where that loses little.")
+    ] = "auto",
     max_size: Annotated[
         str | None, Option(metavar="SIZE", help="Make the best model whose files fit, such as 5GB.")
     ] = None,
@@ -76,6 +79,7 @@ def compress(
         "bits": bits,
         "factor_dtype": factor_dtype,
         "embedding_dtype": embedding_dtype,
+        "activation_dtype": activation_dtype,
         "max_size": parse_size(max_size, "--max-size"),
         "fit_gpu": parse_size(fit_gpu, "--fit-gpu"),
         "context": context,
@@ -129,6 +133,7 @@ def _print_report(output: Path, report: dict[str, Any]) -> None:
         [
             ("Saved", output),
             *share_rows(report),
+            activation_row(report),
             ("Embeddings", report["embedding_dtype"]),
             ("Size", f"{size(before)} -> {size(after)} ({after / before:.1%}), embeddings included"),
             *running_rows(report.get("running")),

@@ -56,6 +56,11 @@ def share_rows(report: Mapping[str, Any], prefix: str = "") -> list[tuple[str, s
     ]
 
 
+def activation_row(report: Mapping[str, Any]) -> tuple[str, str]:
+    share = report["int8_activations"]
+    return "Activations", f"int8 in a prefill, for {share:.1%} of those layers' arithmetic" if share else "float"
+
+
 def running_rows(memory: Mapping[str, int] | None) -> list[tuple[str, str]]:
     """Return the rows for the GPU memory that running a language model takes, or none for any other model."""
     if memory is None:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from blrinfer.cli.options import Adapter, Device, Images, Json, Model, SamplingSeed, Trust
-from blrinfer.cli.printing import running_rows, table, write
+from blrinfer.cli.printing import activation_row, running_rows, table, write
 from blrinfer.errors import BlrinferError
 from blrinfer.sizes import size
 
@@ -57,6 +57,7 @@ def _listed(tiles: list[list[float]]) -> str:
 def _layer_row(layer: dict[str, Any]) -> tuple[str, ...]:
     shares = (f"{layer['keep']:.3f}", f"{layer['bits_per_weight']:.2f}")
     storage = layer.get("storage", "float") + (f" {_listed(layer['bits'])}" if "bits" in layer else "")
+    storage += ", int8 inputs" * (layer.get("activations") == "int8")
     head = (layer["name"], "x".join(map(str, layer["shape"])), *shares, storage)
     if layer["kind"] == "dense":
         return (*head, "dense", "", "")
@@ -92,6 +93,7 @@ def inspect(
             ("Source", summary["report"].get("source") or "not recorded"),
             ("Keep", f"{summary['keep']:.4f} ({summary['values']:,} of {summary['dense_values']:,} values)"),
             ("Bits", f"{summary['bits']:.3f} for each of those weights"),
+            activation_row(summary),
             ("Embeddings", summary["embeddings"]),
             ("Size", f"{size(summary['bytes'])} in {summary['dtype']}"),
             *running_rows(summary["running"]),

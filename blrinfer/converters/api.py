@@ -47,6 +47,7 @@ def compress(
     example_inputs: Example | list[Example] | None = None,
     factor_dtype: str = "auto",
     embedding_dtype: str = "auto",
+    activation_dtype: str = "auto",
     max_size: str | int | None = None,
     fit_gpu: str | int | None = None,
     context: int | None = None,
@@ -85,6 +86,8 @@ def compress(
             `max_size` the best for each layer.
         embedding_dtype: "int8", "int6", "int5" or "int4" for the embeddings and the head, or "float". With a
             `max_size` under nine tenths of the source, "auto" is the integer type that suits it, and else float.
+        activation_dtype: "int8" to round the inputs of every trellis-coded layer in a prefill, or "float" for none.
+            "auto" rounds them where the held-out loss is small.
         max_size: A cap on all the checkpoint's files, in bytes or as "5GB". Then keep has no default, and is a cap.
         fit_gpu: The memory of the card that is to run a language model, such as "12GB". The weights get what the KV
             cache, the workspace and the CUDA context leave, in the way of `max_size`.
@@ -130,6 +133,7 @@ def compress(
         bits=None if bits is None else float(bits),
         factor_dtype=factor_dtype,
         embedding_dtype=embedding_dtype,
+        activation_dtype=activation_dtype,
         max_size=parse_size(max_size, "max_size"),
         fit_gpu=parse_size(fit_gpu, "fit_gpu"),
         tensor_parallel=_whole(tensor_parallel, "tensor_parallel"),

@@ -8,6 +8,7 @@ from blrinfer.converters.recipe import Recipe
 from blrinfer.errors import BlrinferError, option
 from blrinfer.formats.codecs import CODECS, FLOAT, Codec
 from blrinfer.formats.grid import Grid, Shards, Tiling
+from blrinfer.formats.trellis import ACTIVATIONS
 from blrinfer.models.embeddings import EMBEDDING_BITS
 
 _UNPRUNED_BITS = 3  # from here up a coarser code costs less than lost neurons, so the survey saves itself their widths
@@ -62,6 +63,7 @@ class Config:
     context: int | None = None  # the tokens that are to fit there
     tensor_parallel: int = 1
     shards: Shards | None = None  # where that cuts one layer, in the config for that layer
+    activation_dtype: str = "auto"
 
     def __post_init__(self) -> None:
         if not 0 < self.keep <= 1:
@@ -80,6 +82,7 @@ class Config:
                 *(name for name, codec in CODECS.items() if codec.quantized and not codec.searched),
             ),
             "embedding_dtype": ("auto", FLOAT.name, *EMBEDDING_BITS),
+            "activation_dtype": ("auto", *ACTIVATIONS),
         }
         for name, known in choices.items():
             if getattr(self, name) not in known:
@@ -95,6 +98,12 @@ class Config:
         if self.structure == "blast" and self.codecs != [FLOAT]:
             dropped = f"{option('factor_dtype')}, {option('bits')}, {option('max_size')} and {option('fit_gpu')}"
             raise BlrinferError(f"BLAST's factors stay in the model's type; drop {dropped}")
+        if self.activation_dtype == "int8" and TRELLIS not in self.codecs:
+            sizes = f"{option('bits')}, {option('max_size')} or {option('fit_gpu')}"
+            raise BlrinferError(
+                f"{option('activation_dtype', 'int8')} is for trellis-coded layers, which take {sizes}, "
+                f"no {option('factor_dtype')}, and another structure than monarch or blast"
+            )
         if self.counts_bytes and not self.global_allocation:
             raise BlrinferError(
                 f"{option(self.size_flag)} compares layers, so it needs calibration and no recipe's ranks"

@@ -33,7 +33,7 @@ from blrinfer.models.linear import CompressedLinear
 from blrinfer.models.memory import HOST
 from blrinfer.models.streaming import StreamedModel, named_tensors
 
-_MEASURED = ("held_out", "recoveries")
+_MEASURED = ("held_out", "recoveries", "activation_dtype", "int8_activations")
 
 
 def _spread(values: Tensor, places: Tensor, count: int, dim: int = 0) -> Tensor:
@@ -102,14 +102,15 @@ def densified(model: StreamedModel) -> StreamedModel:
 @torch.no_grad()
 def export(folder: Path, output: Path, overwrite: bool, adapter: Path | None = None) -> int:
     """Write a compressed checkpoint as a dense one, with any adapter merged in, and return the bytes of its weights."""
-    report = inspect(folder)["report"]
+    report = (found := inspect(folder))["report"]
     if module_config(folder) is not None:
         raise BlrinferError(f"export is for transformers models, and {folder} holds another module")
     check_destination(output, overwrite, source=folder, adapter=adapter)
     with open_streamed(folder) as model:
         extras = (preprocessor_to_save(folder) or Extras()).with_tensors(folder, model.meta_model)
         dense = densified(model)
-        if adapter is not None:  # the report's figures are not those of the merged model
-            dense, report = merged(dense, adapter), {k: v for k, v in report.items() if k not in _MEASURED}
+        dense = dense if adapter is None else merged(dense, adapter)
+        if adapter is not None or found["int8_activations"]:  # the report's figures are then of another model
+            report = {key: value for key, value in report.items() if key not in _MEASURED}
         save_streamed(dense, extras, card_text(report, dense=True), output, overwrite)
     return tensor_bytes(dense.meta_model) + extras.tensor_bytes

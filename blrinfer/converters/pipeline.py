@@ -5,6 +5,7 @@ import warnings
 
 import torch
 
+from blrinfer.converters.activations import round_activations
 from blrinfer.converters.allocation.budget import Budget, at_least
 from blrinfer.converters.blocks.compressor import BlockCompressor
 from blrinfer.converters.calibration.data import Split
@@ -95,6 +96,7 @@ def _convert(run: Run, task: Task, source: StreamedModel, plan: Plan) -> tuple[S
     if not resumes:
         run.scratch.save("checked")
     result.embeddings = quantize_embeddings(result.model.meta_model, source, config, split.calibration, run.device)
+    wirings = {}  # of each tower's blocks
     if changes_layers(source.meta_model, config, most_bytes):
         # Without calibration, one sample still serves to trace the blocks.
         samples = (
@@ -108,10 +110,12 @@ def _convert(run: Run, task: Task, source: StreamedModel, plan: Plan) -> tuple[S
             found = survey(conversion, lambda outputs, number: task.loss_gradient(outputs, split.calibration, number))
             surveys = dict(zip(conversion.adapter.indices, found, strict=True))
             _compress_blocks(conversion, surveys, _allocate(conversion, tower, surveys, own), result)
+            wirings[tower] = {index: block.wiring for index, block in surveys.items()}
             del conversion
             release_pinned_memory(run.device)
     elif config.counts_bytes:
         run.say(f"The linear layers already fit {option(config.size_flag)}, so they are stored as they are")
+    round_activations(run, task, result.model, split, plan, wirings)
     return result.model, result.records(config, task.figures(run, result.model, source, split))
 
 

@@ -94,6 +94,8 @@ class Result:
             "grid": config.grid and str(config.grid),
             "factor_dtype": config.factor_dtype,
             "embedding_dtype": self.embeddings,
+            "activation_dtype": config.activation_dtype,
+            "int8_activations": summary["int8_activations"],
             "max_size": None if config.fit_gpu else config.max_size,
             "max_bits": config.bits,
             "tensor_parallel": config.tensor_parallel,

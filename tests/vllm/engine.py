@@ -31,7 +31,7 @@ def _sizes(model):
     return {"blocks": held(LinearBase), "embeddings": held(VocabParallelEmbedding)}
 
 
-def score(adapter=None, **options):
+def score(adapter=None, prompt=PROMPT, **options):
     """Return the prompt's log-probabilities and a greedy continuation's, and what this rank holds."""
     from vllm import LLM, SamplingParams
     from vllm.lora.request import LoRARequest
@@ -44,8 +44,8 @@ def score(adapter=None, **options):
     scored = {"max_tokens": 20} if "pipeline_parallel_size" in options else {"max_tokens": 4, "prompt_logprobs": 0}
     sampling = SamplingParams(temperature=0, ignore_eos=True, logprobs=0, **scored)
     lora = adapter and LoRARequest("adapter", 1, adapter)
-    (result,) = llm.generate({"prompt_token_ids": PROMPT}, sampling, use_tqdm=False, lora_request=lora)
-    tokens = PROMPT + list(result.outputs[0].token_ids)
+    (result,) = llm.generate({"prompt_token_ids": prompt}, sampling, use_tqdm=False, lora_request=lora)
+    tokens = prompt + list(result.outputs[0].token_ids)
     found = [*(result.prompt_logprobs or ())[1:], *result.outputs[0].logprobs]
     logprobs = [own[token].logprob for token, own in zip(tokens[-len(found) :], found, strict=True)]
     return {"tokens": tokens, "logprobs": logprobs, **llm.apply_model(_sizes)[0]}

@@ -12,9 +12,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import blrinfer
+from blrinfer.formats.trellis import FLOAT_TOKENS
 from blrinfer.models.checkpoint.summary import inspect
 from tests import tiny
 from tests.models import released
+from tests.vllm.engine import PROMPT
 
 KINDS = {
     "pivoted": {"keep": 0.5},
@@ -24,7 +26,7 @@ KINDS = {
     "int8": {"keep": 0.8, "factor_dtype": "int8", "embedding_dtype": "int8"},
     "fp8": {"keep": 0.5, "factor_dtype": "fp8"},
     "int4": {"keep": 0.5, "factor_dtype": "int4", "embedding_dtype": "int4"},
-    "trellis": {"bits": 2, "embedding_dtype": "int6"},
+    "trellis": {"bits": 2, "activation_dtype": "int8", "embedding_dtype": "int6"},
     "sharded": {"keep": 0.5, "tensor_parallel": 2},
 }
 CONVERTED = [f"{name}/{kind}" for name in ("llama", "qwen2", "gpt2") for kind in KINDS]
@@ -110,6 +112,7 @@ def jobs_for(folders, cases, **options):
 def one_rank(folders, score):
     jobs = jobs_for(folders, [*CONVERTED, *STORED, *WIDE, "dense"])
     jobs["compiled"] = {"model": folders / "llama/trellis", "enforce_eager": False}
+    jobs["prefill"] = {"model": folders / "llama/trellis", "prompt": 4 * PROMPT, "max_model_len": 128}
     return score(jobs | refused_jobs(folders))
 
 
@@ -146,6 +149,17 @@ def test_an_adapter_of_the_dense_model_acts_as_in_peft(request, folders, ranks, 
 
 def test_the_layers_run_in_a_traced_graph(folders, one_rank):
     check(one_rank, "compiled", folders / "llama/trellis")
+
+
+@torch.no_grad()
+def test_a_long_prompt_has_int8_activations(folders, one_rank):
+    """A last bit can move an input to the next level, so the two agree only on the whole."""
+    model, tokens = blrinfer.load(folders / "llama/trellis", dtype=torch.float32), torch.tensor([4 * PROMPT])
+    found, errors = torch.tensor(one_rank[0]["prefill"]["logprobs"][: tokens.shape[1] - 1]), []
+    for length in (tokens.shape[1], FLOAT_TOKENS):
+        expected = model(input_ids=tokens[:, :length]).logits[0, :-1].log_softmax(-1).gather(-1, tokens.T[1:length])
+        errors.append((found[: length - 1] - expected[:, 0]).abs().median())
+    assert errors[0] < 0.3 * errors[1]
 
 
 def test_a_dense_model_loads_as_before(folders, one_rank):

@@ -137,10 +137,10 @@ class _Surveyor:
         return BlockSurvey(self.wiring, mlps, {"": [Candidate(others)], **units}, sizes, statistics.starved)
 
 
-def _forward(run: Conversion, loss_gradient: LossGradient) -> None:
+def forward_pass(run: Conversion, loss_gradient: LossGradient, description: str) -> None:
     """Save the stream at each block's input, and the loss's gradient at the last one's output."""
     adapter, hidden = run.adapter, run.adapter.embed()
-    for index in run.track(adapter.indices, "Survey, forward"):
+    for index in run.track(adapter.indices, description):
         run.scratch.save_stream(
             f"input-{index}", adapter.stream(x.to(run.compute_dtype) for _, x in adapter.batches(hidden))
         )
@@ -163,7 +163,7 @@ def survey(run: Conversion, loss_gradient: LossGradient) -> list[BlockSurvey]:
     """Survey every block. The gradient at each one's output stays on disk, for the fit's Fisher matrices."""
     indices = run.adapter.indices
     if not run.scratch.done(step := f"forward-{indices[0]}" if indices[0] else "forward"):
-        _forward(run, loss_gradient)
+        forward_pass(run, loss_gradient, "Survey, forward")
         run.scratch.save(step)
     with run.adapter.without_embeddings():
         for index in run.track(

@@ -21,6 +21,8 @@ from blrinfer.models.layers import dense_layers, target_towers, weight_of
 from blrinfer.models.streaming import StreamedModel
 
 NOTHING_LEFT = "no linear layer is left to compress: each must be selected, and run once in a pass"
+_ROUNDING_NATS = 0.005  # that int8 activations may add for each token, which is half a per cent of the perplexity
+_ROUNDING_ERROR = 0.02  # of the outputs, relative, where the loss is their squared error
 
 
 def token_divergence(model: nn.Module, baseline: nn.Module, batches: list[Any]) -> dict[str, float]:
@@ -47,6 +49,7 @@ class Task:
     """Any module, calibrated on the user's `examples`, with the squared error of its outputs as the loss."""
 
     UNCALIBRATED: ClassVar[str] = "which lose far more quality"
+    PREDICTS_TOKENS: ClassVar[bool] = False  # whether the loss is the cross-entropy of the first output
 
     config: Config
     preprocessor: Any  # a tokenizer, a feature extractor or a processor
@@ -130,6 +133,16 @@ class Task:
     def divergence_gradient(self, outputs: list[Tensor], samples: Any, number: int) -> list[Tensor]:
         """Return the same for the divergence that a recovery lowers, where that is not the loss."""
         return self.loss_gradient(outputs, samples, number)
+
+    def unseen_samples(self, split: Split, least: int) -> Any:
+        """Return the held-out samples in the form of the calibration's, or those if fewer than `least` are held out."""
+        return split.held_out if len(split.held_out) >= least else split.calibration
+
+    def rounding_allowance(self, outputs: list[Tensor]) -> float:
+        """Return the loss that int8 activations may add to the sample that has these outputs."""
+        if self.PREDICTS_TOKENS:
+            return _ROUNDING_NATS * outputs[0].shape[:-1].numel()
+        return _ROUNDING_ERROR**2 / 2 * sum(output.float().square().sum().item() for output in outputs)
 
     def figures(self, run: Run, model: StreamedModel, source: StreamedModel, split: Split) -> dict[str, Any]:
         """Return the report's figures. Those on calibration inputs flatter, and so have another name."""

@@ -102,6 +102,8 @@ class ImageClassification(Encoding):
 class SequenceToSequence(Encoding):
     """An encoder-decoder. Its decoder calibrates on what the dense model itself writes for each input."""
 
+    PREDICTS_TOKENS = True
+
     def _completed(self, model: Any, batch: dict[str, Tensor], number: int) -> dict[str, Tensor]:
         limit = getattr(model.config, "max_target_positions", None) or context_length(model.config)
         length = min(_MOST_TARGET_TOKENS, (limit or 2 * _MOST_TARGET_TOKENS) // 2)

@@ -30,6 +30,7 @@ class LanguageModeling(Task):
         "and a language model comes out unusable: its perplexity runs to thousands or millions. "
         "The default calibration needs no data set either"
     )
+    PREDICTS_TOKENS = True
 
     @property
     def tokenizer(self) -> Any:
@@ -124,6 +125,11 @@ class Captioning(LanguageModeling):
 
     def loss_gradient(self, outputs: list[Tensor], samples: Any, number: int) -> list[Tensor]:
         return [self._drawn_gradient(outputs[0], number)]
+
+    def unseen_samples(self, split: Split, least: int) -> Any:
+        text, captions = split.held_out
+        windows = [{"input_ids": window} for window in text.held_out.split(1)]
+        return captions + windows if len(captions) >= least else split.calibration
 
     def figures(self, run: Run, model: StreamedModel, source: StreamedModel, split: Split) -> dict[str, Any]:
         text, captions = split.held_out

@@ -24,6 +24,7 @@ _SETTINGS = (
     "grid",
     "factor_dtype",
     "embedding_dtype",
+    "activation_dtype",
     "max_size",
     "seed",
     "calibration",
@@ -95,6 +96,8 @@ def card_text(
         base_model=source if "/" in source else None, tags=["blrinfer", *tags], **_inherited(inherited)
     )
     shares = [(key, report.get(key)) for key in ("keep", "bits")]
+    if rounded := report.get("int8_activations"):
+        shares.append(("arithmetic with int8 activations", f"{rounded:.1%}"))
     sizes = [(key, size(report[key])) for key in ("dense_bytes", "bytes") if key in report and not dense]
     recovered = report.get("recoveries", [{}])[-1]
     recovered = recovered | {"teacher": _public_name(recovered.get("teacher")) or None}

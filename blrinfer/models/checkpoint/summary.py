@@ -38,11 +38,16 @@ def _layer(name: str, layer: nn.Module) -> dict[str, Any]:
 
 
 def summarize(model: nn.Module) -> dict[str, Any]:
-    """Return each layer's record and size, and the model's keep and bits. The model may be on the meta device."""
+    """Return each layer's record and size, and the model's keep and bits. The model may be on the meta device.
+
+    `int8_activations` is the share of the layers' values, and so of their arithmetic, whose inputs are rounded.
+    """
     layers = [_layer(name, layer) for name, layer in target_layers(model).items()]
     values = sum(layer["values"] for layer in layers)
     dense_values = sum(math.prod(layer["source_shape"]) for layer in layers)
     shares = {"keep": values / dense_values, "bits": 8 * sum(layer["bytes"] for layer in layers) / dense_values}
+    rounded = sum(layer["values"] for layer in layers if layer.get("activations") == "int8")
+    shares["int8_activations"] = rounded / max(1, values)
     return {**shares, "values": values, "dense_values": dense_values, "layers": layers}
 
 
