@@ -1,7 +1,11 @@
-"""Models of a real shape with random weights: dense, on one grid, or laid out by a map."""
+"""Models of a real shape with random weights: dense, trellis coded, on one grid, or laid out by a map."""
 
 import json
+import re
 import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +14,13 @@ sys.path.append(str(Path(__file__).parents[1]))  # for workbench/
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from blrinfer.converters.config import Config
+from blrinfer.formats.codecs import FLOAT
 from blrinfer.formats.grid import Grid, rotation_for
 from blrinfer.formats.rotated import RotatedLayout
 from blrinfer.formats.tlr import TLRLayout
 from blrinfer.formats.trellis import Trellis
+from blrinfer.integrations.transformers.plugin import publishable
 from blrinfer.models.checkpoint.schema import FORMAT_VERSION, BlrinferConfig, layer_records
 from blrinfer.models.layers import dense_layers, find_blocks, replace_layer, resize, weight_of
 from blrinfer.models.linear import CompressedLinear
@@ -44,32 +51,51 @@ def layouts_of(model: Any, variant: str) -> dict[str, TLRLayout | list[int]]:
     return {name: varied_layout(*shape, Grid.parse(variant), 0.5, seed=n) for n, (name, shape) in enumerate(shapes)}
 
 
+def coded_layouts(model: Any, bits: int, keep: float) -> dict[str, tuple[RotatedLayout, Trellis]]:
+    """Return each layer on the converter's grid: dense tiles at keep 1, and else low-rank ones of varied ranks.
+
+    Half of the tiles have the rate that gives `bits` for each dense weight, and a quarter each one bit more and less.
+    """
+    config, rate, found = Config(keep, bits=bits), round(bits / keep), {}
+    steps = defaultdict[tuple[int, ...], Iterator[int]](lambda: cycle((0, 1, 0, -1)))
+    for seed, (name, (height, width)) in enumerate(layer_shapes(model).items()):
+        heights, widths, alignment = config.tiling(height, width, model.config.hidden_size)
+        ranks = pivots = (widths,) * len(heights)
+        if keep < 1:
+            varied = varied_layout(height, width, Grid(len(heights), len(widths)), keep, seed=seed, rotated=True)
+            ranks, pivots = varied.ranks, varied.pivots
+        layout = RotatedLayout(heights, widths, ranks, pivots, alignment=alignment, rotation=rotation_for(*widths))
+        rates = tuple(tuple(rank and rate + next(steps[height, width]) for rank in row) for row in ranks)
+        found[name] = layout, Trellis(bits=rates, activations="int8")
+    return found
+
+
 def build(shape: Path, variant: str, device: torch.device) -> Any:
-    """Return a random model. `variant` is dense, a grid for every layer at keep 0.5, or a file's name in maps/."""
-    model = build_meta_model(shape)
-    blocks, layouts = find_blocks(model)[1], layouts_of(model, variant)
-    for name, layout in layouts.items():
-        resize(blocks.get_submodule(name), *((1, 1) if isinstance(layout, TLRLayout) else layout))
+    """Return a random model. `variant` is dense, bits-B, bits-B-keep-K, a grid at keep 0.5, or a file in maps/."""
+    model, forms = build_meta_model(shape), dict[str, Any]()
+    blocks, scales = find_blocks(model)[1], {}
+    if coded := re.fullmatch(r"bits-(\d)(?:-keep-([\d.]+))?", variant):
+        forms = coded_layouts(model, int(coded[1]), float(coded[2] or 1))
+    else:
+        for name, layout in layouts_of(model, variant).items():
+            if isinstance(layout, TLRLayout):
+                forms[name] = layout, FLOAT
+            else:
+                resize(blocks.get_submodule(name), *layout)
+    for name in forms:
+        resize(blocks.get_submodule(name), 1, 1)
     model.to_empty(device=device).init_weights()
-    for name, layout in layouts.items():
-        if isinstance(layout, TLRLayout):
-            replace_layer(blocks, name, CompressedLinear(random_weight(layout, torch.bfloat16, device), None))
+    for name, (layout, codec) in forms.items():
+        weight = random_weight(layout, torch.bfloat16, device, codec)
+        if (own := weight.tensors.get("input_scales")) is not None:
+            # Layers that read one input share its scales, as the converter's do, and can therefore be joined.
+            own.copy_(scales.setdefault(len(own), own))
+        replace_layer(blocks, name, CompressedLinear(weight, None))
     return model.eval()
 
 
-def build_trellis(shape: Path, bits: int) -> Any:
-    """Return a random model on the host, ready to be saved, in which each layer is one dense tile of trellis codes."""
-    model = build_meta_model(shape)
-    blocks, shapes, scales = find_blocks(model)[1], layer_shapes(model), {}
-    for name in shapes:
-        resize(blocks.get_submodule(name), 1, 1)
-    model.to_empty(device="cpu").init_weights()
-    for name, (height, width) in shapes.items():
-        tile = RotatedLayout((height,), (width,), *[((width,),)] * 2, alignment=64, rotation=rotation_for(width))
-        weight = random_weight(tile, torch.bfloat16, "cpu", Trellis(bits=((bits,),)))
-        # Layers that read one input share its scales, as the converter's do, and can therefore be joined.
-        weight.tensors["input_scales"].copy_(scales.setdefault(width, weight.tensors["input_scales"]))
-        replace_layer(blocks, name, CompressedLinear(weight, None))
+def save_built(model: Any, folder: Path) -> None:
+    """Save a model that `build` gave, with no pruned MLP, as a checkpoint."""
     records = {"layers": layer_records(model), "reordered": {}, "report": {}}
     model.config.quantization_config = BlrinferConfig(format_version=FORMAT_VERSION, **records)
-    return model.eval()
+    publishable(model).save_pretrained(folder)
