@@ -72,6 +72,30 @@ def without_parameters(module: nn.Module) -> nn.Module:
     return shell
 
 
+def with_children(module: nn.Module, children: dict[str, nn.Module]) -> nn.Module:
+    """Return a shallow copy of a module, with these in place of its children of the same names."""
+    shell = copy.copy(module)
+    shell._modules = module._modules | children
+    return shell
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """Return the dictionary that holds a module's parameters. Reading one as an attribute takes ten times as long."""
+    return module._parameters
+
+
+def has_hooks(module: nn.Module, after_too: bool) -> bool:
+    """Return whether a hook runs before the module's forward, or with `after_too` after it."""
+    hooks = torch.nn.modules.module
+    before = module._forward_pre_hooks or hooks._global_forward_pre_hooks
+    return bool(before or (after_too and (module._forward_hooks or hooks._global_forward_hooks)))
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """Return the count of a tensor's changes in place, or None if it was made in inference mode, which keeps none."""
+    return None if tensor.is_inference() else tensor._version
+
+
 class MoveAwareModule(nn.Module):
     """A module that is told when `to`, `cuda`, `half` or the like has converted its tensors."""
 
@@ -103,7 +127,7 @@ def offloaded_weights(model: nn.Module) -> Any:
 
 def attention_implementation(config: Any) -> str | None:
     """Return the name of the attention function that a transformers model calls, such as "sdpa"."""
-    return config._attn_implementation
+    return getattr(config, "_attn_implementation", None)
 
 
 @contextmanager

@@ -22,6 +22,7 @@ from blrinfer.formats.tlr import TLRLayout
 from blrinfer.formats.trellis import Trellis
 from blrinfer.integrations.transformers.plugin import publishable
 from blrinfer.models.checkpoint.schema import FORMAT_VERSION, BlrinferConfig, layer_records
+from blrinfer.models.joining import join_layers
 from blrinfer.models.layers import dense_layers, find_blocks, replace_layer, resize, weight_of
 from blrinfer.models.linear import CompressedLinear
 from workbench.synthetic import random_weight, varied_layout
@@ -91,7 +92,7 @@ def build(shape: Path, variant: str, device: torch.device) -> Any:
             # Layers that read one input share its scales, as the converter's do, and can therefore be joined.
             own.copy_(scales.setdefault(len(own), own))
         replace_layer(blocks, name, CompressedLinear(weight, None))
-    return model.eval()
+    return join_layers(model.eval())
 
 
 def save_built(model: Any, folder: Path) -> None:

@@ -1,6 +1,7 @@
 """One variant of `vllm_bench.py`, in its own process: a vLLM engine, checked and warmed up."""
 
 import argparse
+import json
 import time
 from collections.abc import Callable
 from functools import partial
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 from shapes import build, build_meta_model, save_built
-from vllm import LLM, SamplingParams
+from vllm import LLM, ModelRegistry, SamplingParams
 
 from blrinfer.models.devices import pick_device
 from blrinfer.models.layers import tensor_bytes
@@ -24,6 +25,9 @@ PEERS = {"bf16": {}, "fp8": {"quantization": "fp8"}, "gptq": {}}
 
 def start_engine(folder: Path, args: argparse.Namespace, **options: Any) -> LLM:
     """Return an engine that takes a fixed amount of memory, and captures only the graphs that are timed."""
+    # vLLM would import itself again in another process, to look at the class.
+    (name,) = json.loads((folder / "config.json").read_text())["architectures"]
+    ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
     settings = {
         "skip_tokenizer_init": True,
         "enable_prefix_caching": False,

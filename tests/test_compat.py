@@ -150,6 +150,35 @@ def test_without_parameters_leaves_the_original_whole():
     assert not shell.state_dict() and shell.out_features == 3 and len(module.state_dict()) == 2
 
 
+def test_with_children_leaves_the_original_whole():
+    shell = compat.with_children(module := nn.Sequential(nn.ReLU(), nn.Tanh()), {"0": nn.Identity()})
+    assert [type(child) for child in (*shell, *module)] == [nn.Identity, nn.Tanh, nn.ReLU, nn.Tanh]
+
+
+def test_own_parameters_follows_the_module():
+    parameters = compat.own_parameters(module := nn.Linear(2, 3))
+    module.weight = nn.Parameter(torch.ones(3, 2))
+    assert parameters["weight"] is module.weight
+
+
+def test_has_hooks_sees_those_of_the_module_and_of_all_modules():
+    module, every = nn.Identity(), nn.modules.module
+    assert not compat.has_hooks(module, True)
+    for register in (module.register_forward_pre_hook, every.register_module_forward_pre_hook):
+        with register(print):
+            assert compat.has_hooks(module, False)
+    for register in (module.register_forward_hook, every.register_module_forward_hook):
+        with register(print):
+            assert compat.has_hooks(module, True) and not compat.has_hooks(module, False)
+
+
+def test_version_of_counts_changes_in_place():
+    before = compat.version_of(tensor := torch.ones(2))
+    assert compat.version_of(tensor[0].neg_()) == compat.version_of(tensor) == before + 1
+    with torch.inference_mode():
+        assert compat.version_of(torch.ones(2)) is None
+
+
 def test_move_aware_module_is_told_after_its_parent_moves():
     module, seen = compat.MoveAwareModule(), []
     module.weight, module.after_move = nn.Parameter(torch.ones(1)), lambda: seen.append(module.weight.dtype)

@@ -81,6 +81,10 @@ class Codec:
         moved = [layout.join(ours, other[0], theirs) for ours, theirs in pairs]
         return merged if moved[0] and (merged := self._collapse_all(moved))[1] == self else None
 
+    def stacked(self, layout: Layout, other: "Codec") -> "Codec | None":
+        """Return the codec that reads the tensors of a layout and then those of another weight as one, if any does."""
+        return self if other == self and not self.quantized else None
+
     def _expand_all(self, layout: Layout, stored: Sequence[Tensors]) -> list[list[Tensor]]:
         """Return a list of factors for each kind of tensor that `expand` gives, such as levels and scales."""
         plain = [values for (values,) in stored[len(layout.coded_shapes) :]]

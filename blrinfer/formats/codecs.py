@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from blrinfer.formats.base import FLOAT, Codec, Rounder, Tensors
+from blrinfer.formats.layout import Layout
 from blrinfer.formats.trellis import Trellis
 
 __all__ = ["CODECS", "FLOAT", "Codec", "Fp8", "Int4", "Int8", "Rounder", "ScalarCodec", "Tensors"]
@@ -30,6 +31,7 @@ class ScalarCodec(Codec, ABC):
     highest: ClassVar[int]
     headroom: ClassVar[float] = 1.0  # over a group's largest value, for what error feedback adds to it
     clips: ClassVar[tuple[float, ...]] = (1.0,)  # shares of that value to try as the end of the range
+    in_order: ClassVar[bool] = False  # whether each group's codes simply follow those of the one before
 
     group: int | None  # None is the whole factor, which suits levels that have an exponent of their own
 
@@ -89,6 +91,10 @@ class ScalarCodec(Codec, ABC):
     def expand(self, stored: Tensors, shape: tuple[int, ...]) -> Tensors:
         return self.unpack(stored[0])[: math.prod(shape)].float().view(shape), self._per_value(stored[1], shape)
 
+    def stacked(self, layout: Layout, other: Codec) -> Codec | None:
+        whole_groups = self.group and not any(math.prod(shape) % self.group for shape in layout.coded_shapes)
+        return self if other == self and self.in_order and whole_groups and self.group_size(0) % 8 == 0 else None
+
     def collapse(self, factors: Sequence[Tensors]) -> tuple[Codec, list[Tensors]]:
         """Groups shrink until none holds two scales."""
         scales = [each.flatten() for _, each in factors]
@@ -100,7 +106,7 @@ class ScalarCodec(Codec, ABC):
 
 class Int8(ScalarCodec):
     name, bits, lowest, highest = "int8", 8, -128, 127
-    expected_error, headroom = 4.5e-5, 1.03
+    expected_error, headroom, in_order = 4.5e-5, 1.03, True
 
     def pack(self, levels: Tensor) -> Tensor:
         return levels.to(torch.int8).view(torch.uint8)
@@ -127,7 +133,7 @@ class Fp8(ScalarCodec):
 
 class Int4(ScalarCodec):
     name, bits, lowest, highest = "int4", 4, -8, 7
-    expected_error, clips, allows_pivots = 9e-3, (1.0, 0.95, 0.9, 0.85), False
+    expected_error, clips, allows_pivots, in_order = 9e-3, (1.0, 0.95, 0.9, 0.85), False, True
 
     def pack(self, levels: Tensor) -> Tensor:
         low, high = (levels - self.lowest).to(torch.uint8).view(-1, 2).unbind(1)

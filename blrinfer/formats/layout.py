@@ -78,6 +78,10 @@ class Layout(ABC):
         """Return the layout and factors of this matrix above another, or None if no one layout holds both."""
         return None
 
+    def stacked(self, other: "Layout") -> "Layout | None":
+        """Return the layout of this matrix above another, if its coded factors are simply theirs end to end."""
+        return None
+
     def by_depth(self, factors: Sequence[Tensor], back: bool = False) -> list[Tensor]:
         """Order the factors so that each product reads along its depth, as tensor cores need of codes, or `back`."""
         return list(factors)

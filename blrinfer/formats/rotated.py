@@ -104,6 +104,11 @@ class RotatedLayout(TLRLayout):
         layout, parts = super().join(factors[:2], other, others[:2])
         return self._rotated(layout, self.rotation), [*parts, factors[2]]
 
+    def stacked(self, other: Layout) -> Layout | None:
+        if not isinstance(other, RotatedLayout) or other.rotation != self.rotation:
+            return None
+        return (layout := self._above(other)) and self._rotated(layout, self.rotation)
+
     def to_record(self) -> dict[str, Any]:
         return {**super().to_record(), "rotation": self.rotation}
 

@@ -72,6 +72,7 @@ class TLRLayout(Layout):
     pivot_side: Side = "inner"
     alignment: int = 8
     interleaved: bool = False  # output `position * rows + row` comes from that position of that tile row
+    outer_rows: tuple[int, ...] = ()  # tile rows with their pivots on the outer side, where a join has mixed the sides
 
     def __post_init__(self) -> None:
         self._check_grid()
@@ -106,7 +107,7 @@ class TLRLayout(Layout):
 
     def _check_tile(self, i: int, j: int, height: int, width: int) -> None:
         rank, pivots = self.ranks[i][j], self.pivots[i][j]
-        side = width if self.pivot_side == "inner" else height
+        side = width if self.side_of(i) == "inner" else height
         if type(pivots) is not int or not 0 <= pivots <= side:
             raise BlrinferError(f"tile ({i}, {j}) has {pivots!r} pivots, outside 0 to {side}")
         if type(rank) is not int or rank < pivots:
@@ -114,10 +115,16 @@ class TLRLayout(Layout):
         if pivots % self.alignment and pivots != side:
             raise BlrinferError(f"tile ({i}, {j}) has {pivots} pivots, no multiple of the alignment")
         # Otherwise a tile row's outer factors differ in length, and its sum is no longer one reduction.
-        if pivots and self.pivot_side == "outer" and len(self.widths) > 1:
+        if pivots and self.side_of(i) == "outer" and len(self.widths) > 1:
             raise BlrinferError("pivots on the outer side need a grid with one column")
 
+    def side_of(self, row: int) -> Side:
+        """Return the side of a tile row's pivots."""
+        return "outer" if row in self.outer_rows else self.pivot_side
+
     def check_stored(self) -> None:
+        if self.outer_rows:
+            raise BlrinferError("a stored layer has all its pivots on one side")
         for tile in self.tiles:
             pivots = tile.outer_pivots + tile.inner_pivots
             if tile.rank > (most := pivots if tile.kind == "dense" else min(tile.height, tile.width)):
@@ -140,7 +147,7 @@ class TLRLayout(Layout):
             for j, width in enumerate(self.widths):
                 rank, pivots = self.ranks[i][j], self.pivots[i][j]
                 stored = round_up(rank, self.alignment)
-                outer, inner = (pivots, 0) if self.pivot_side == "outer" else (0, pivots)
+                outer, inner = (pivots, 0) if self.side_of(i) == "outer" else (0, pivots)
                 tiles[j, i] = Tile(i, j, tops[i], lefts[j], height, width, rank, stored, outer, inner, offset, 0)
                 offset += stored * (height - outer)
         offset = 0
@@ -207,22 +214,51 @@ class TLRLayout(Layout):
                 parts = [part.roll(-span.start, 0)[: len(span) if pivots[dim] == len(span) else None] for part in parts]
             tiles.append((Factors(*parts), sum(pivots)))
         sizes[dim] = tuple(map(len, spans.values()))
-        return self._assemble(sizes[0], sizes[1], tiles)
+        sides = [self.side_of(row) for row in (range(rows) if dim else spans)]
+        return self._assemble(sizes[0], sizes[1], sides, tiles)
 
     def join(self, factors: Sequence[Tensor], other: Layout, others: Sequence[Tensor]) -> Any:
         if not isinstance(other, TLRLayout) or other.widths != self.widths or self.interleaved or other.interleaved:
             return None
         if len(others) != len(factors):  # the other is rotated
             return None
-        pivoted = [layout for layout in (self, other) if any(map(any, layout.pivots))] or [self]
-        if pivoted[0].pivot_side != pivoted[-1].pivot_side:
-            return None
         both = PackedTLR(self, *factors), PackedTLR(other, *others)
         tiles = [(own.stored(tile), tile.outer_pivots + tile.inner_pivots) for own in both for tile in own.layout.tiles]
-        return pivoted[0]._assemble(self.heights + other.heights, self.widths, tiles)
+        return self._assemble(self.heights + other.heights, self.widths, self._sides() + other._sides(), tiles)
+
+    def stacked(self, other: Layout) -> Layout | None:
+        return self._above(other) if isinstance(other, TLRLayout) and len(other.factor_shapes) == 2 else None
+
+    def _above(self, other: "TLRLayout") -> "TLRLayout | None":
+        # With more columns, the inner factors of the two would alternate.
+        if other.widths != self.widths or len(self.widths) > 1 or self.interleaved or other.interleaved:
+            return None
+        ranks, pivots = self.ranks + other.ranks, self.pivots + other.pivots
+        sides, alignment = self._sides() + other._sides(), min(self.alignment, other.alignment)
+        layout = self._with_sides(self.heights + other.heights, self.widths, ranks, pivots, sides, alignment)
+        return layout if layout.values == self.values + other.values else None  # a finer alignment may drop padding
+
+    def _sides(self) -> list[Side]:
+        return [self.side_of(row) for row in range(len(self.heights))]
+
+    def _with_sides(
+        self,
+        heights: tuple[int, ...],
+        widths: tuple[int, ...],
+        ranks: Table,
+        pivots: Table,
+        sides: Sequence[Side],
+        alignment: int,
+    ) -> "TLRLayout":
+        """Return a layout whose tile rows have their pivots on these sides."""
+        used = {row: side for row, side in enumerate(sides) if any(pivots[row])}
+        mixed = len(set(used.values())) > 1
+        side: Side = "inner" if mixed else next(iter(used.values()), self.pivot_side)
+        outer_rows = tuple(row for row, own in used.items() if own != side)
+        return TLRLayout(heights, widths, ranks, pivots, side, alignment, self.interleaved, outer_rows)
 
     def _assemble(
-        self, heights: tuple[int, ...], widths: tuple[int, ...], tiles: Sequence[tuple["Factors", int]]
+        self, heights: tuple[int, ...], widths: tuple[int, ...], sides: list[Side], tiles: list[tuple["Factors", int]]
     ) -> tuple[Layout, list[Tensor]]:
         """Pack each tile's stored factors and pivots, given row by row, under an alignment that adds no padding."""
         rows = [tiles[start : start + len(widths)] for start in range(0, len(tiles), len(widths))]
@@ -231,7 +267,7 @@ class TLRLayout(Layout):
         alignment = math.gcd(self.alignment, *(count for row in ranks + pivots for count in row))
         outer = torch.cat([factors.outer.flatten() for factors, _ in tiles])
         inner = torch.cat([factors.inner.flatten() for column in zip(*rows, strict=True) for factors, _ in column])
-        return TLRLayout(heights, widths, ranks, pivots, self.pivot_side, alignment, self.interleaved), [outer, inner]
+        return self._with_sides(heights, widths, ranks, pivots, sides, alignment), [outer, inner]
 
     def summary(self) -> dict[str, Any]:
         kinds = Counter(tile.kind for tile in self.tiles)
@@ -246,6 +282,7 @@ class TLRLayout(Layout):
             "pivot_side": self.pivot_side,
             "alignment": self.alignment,
             **({"interleaved": True} if self.interleaved else {}),
+            **({"outer_rows": list(self.outer_rows)} if self.outer_rows else {}),
         }
 
     @classmethod
@@ -259,6 +296,7 @@ class TLRLayout(Layout):
                 record["pivot_side"],
                 record["alignment"],
                 record.get("interleaved", False),
+                tuple(record.get("outer_rows", ())),
             )
         except KeyError as error:
             raise BlrinferError(f"the field {error} is missing") from None

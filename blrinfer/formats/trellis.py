@@ -294,6 +294,11 @@ class Trellis(Codec):
         alignment = math.gcd(alignment, *(tile.pivots for row in rows for tile in row))
         return self._assemble(layout, rows, outer_scales, input_scales[start:stop], widths=cuts, alignment=alignment)
 
+    def stacked(self, layout: Layout, other: Codec) -> Codec | None:
+        if not isinstance(other, Trellis) or replace(other, bits=self.bits) != self:
+            return None
+        return replace(self, bits=self.bits + other.bits)
+
     def join(self, layout: Layout, stored: Sequence[Tensors], other: Parts) -> Parts | None:
         layout, (below, codec, theirs) = self._checked(layout), other
         if not isinstance(codec, Trellis) or replace(codec, bits=self.bits) != self:

@@ -1,6 +1,7 @@
 """A weight is a structure times a codec. Slices and joins are exact, and are made in memory: no file holds one."""
 
 import json
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
@@ -100,8 +101,34 @@ class Weight(NamedTuple):
         edges = self.codec.edges(self.layout, dim)
         return edges[bisect_right(edges, start) - 1], edges[bisect_left(edges, stop)]
 
+    def _tiled(self) -> "Weight":
+        """Return a dense matrix of floats as one tile, whose inner factor it is. Any other weight stays as it is."""
+        if not isinstance(self.layout, DenseLayout):
+            return self
+        (height, width), (matrix,) = self.shape, self.stored[0]
+        tile = TLRLayout((height,), (width,), ((height,),), ((height,),), "outer", math.gcd(height, 64))
+        return Weight.encode(tile, [matrix.new_empty(0), matrix.flatten()])
+
+    def stack(self, other: "Weight") -> "Weight | None":
+        """Return this weight above another as one whose coded tensors are theirs end to end, or None if none is.
+
+        Each can then be a view of the result. Any other factor, such as the input's scales, must be equal in both.
+        """
+        if isinstance(self.layout, DenseLayout) != isinstance(other.layout, DenseLayout):
+            return None if self.codec.quantized or other.codec.quantized else self._tiled().stack(other._tiled())
+        layout, codec = self.layout.stacked(other.layout), self.codec.stacked(self.layout, other.codec)
+        if layout is None or codec is None or self.dtype != other.dtype:
+            return None
+        pairs, count = list(zip(self.stored, other.stored, strict=True)), len(layout.coded_shapes)
+        if not all(torch.equal(ours, theirs) for (ours,), (theirs,) in pairs[count:]):
+            return None
+        coded = [tuple(map(torch.cat, zip(*pair, strict=True))) for pair in pairs[:count]]
+        return Weight(layout, codec, [*coded, *self.stored[count:]])
+
     def merge(self, other: "Weight") -> "Weight | None":
         """Return this weight above another as one, or None if that would take another structure or more scales."""
+        if (stacked := self.stack(other)) is not None:
+            return stacked
         merged = self.codec.join(self.layout, self.stored, other) if self.dtype == other.dtype else None
         return None if merged is None else Weight(*merged)
 

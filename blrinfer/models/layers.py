@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from blrinfer.errors import BlrinferError
-from blrinfer.models.linear import CompressedLinear
+from blrinfer.models.linear import CompressedLinear, JoinedLinear
 
 NEURON_ORDER = "neuron_order"  # the buffer, on an MLP's last layer, that holds each neuron's original index
 _TOWERS = "blrinfer_towers"  # the attribute of a model that names its target towers
@@ -21,7 +21,8 @@ _TOWERS = "blrinfer_towers"  # the attribute of a model that names its target to
 def is_dense(module: nn.Module) -> bool:
     """Return whether the module is a plain affine map. A subclass with a forward of its own may not be one."""
     # Falcon's only adds the bias in a step of its own.
-    return type(module).forward in (nn.Linear.forward, Conv1D.forward) or type(module).__name__ == "FalconLinear"
+    plain = nn.Linear.forward, JoinedLinear.forward, Conv1D.forward
+    return type(module).forward in plain or type(module).__name__ == "FalconLinear"
 
 
 def dense_layers(block: nn.Module) -> dict[str, nn.Module]:

@@ -1,16 +1,57 @@
-"""The compressed Linear layer."""
+"""The compressed Linear layer, and the dense one that can run together with it."""
+
+import threading
+from typing import Any
+from weakref import WeakKeyDictionary, WeakMethod
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
-from blrinfer.compat import MoveAwareModule
+from blrinfer.compat import MoveAwareModule, own_parameters
 from blrinfer.formats.weight import Weight
 from blrinfer.kernels import ops
 from blrinfer.kernels.dispatch import route_for
 from blrinfer.kernels.plan import plan_for
 
 
-class CompressedLinear(MoveAwareModule):
+class _Running(threading.local):
+    call: Any = None  # the `joining.Call` of the module whose forward this thread is in, if it has joined layers
+
+
+running = _Running()
+on_move: WeakKeyDictionary[nn.Module, WeakMethod] = WeakKeyDictionary()  # what joins a layer again with its siblings
+
+
+class Joinable(MoveAwareModule):
+    """A linear layer whose output may be a part of one product with its siblings. `joining.py` arranges that."""
+
+    def multiply(self, x: Tensor) -> Tensor:
+        """Return the layer's output from its own tensors."""
+        raise NotImplementedError
+
+    def forward(self, x: Tensor) -> Tensor:
+        """x: [..., in_features] -> [..., out_features]"""
+        if not is_compiling() and (call := running.call) is not None and self in call:
+            return call.output(self, x)
+        return self.multiply(x)
+
+    def after_move(self) -> None:
+        if self in on_move and (join := on_move[self]()) is not None:
+            join()
+
+
+class JoinedLinear(Joinable, nn.Linear):
+    """A dense layer that reads the same input as a compressed one."""
+
+    def multiply(self, x: Tensor) -> Tensor:
+        return nn.functional.linear(x, self.weight, self.bias)
+
+    def forward(self, input: Tensor) -> Tensor:  # the name that `nn.Linear` has for it
+        return Joinable.forward(self, input)
+
+
+class CompressedLinear(Joinable):
     """`x @ W.T + bias`, with W held as the stored tensors of any structure and codec, and never as a dense matrix."""
 
     weight: Tensor
@@ -31,7 +72,12 @@ class CompressedLinear(MoveAwareModule):
         self.place_table()
 
     def _tensors(self) -> list[Tensor]:
-        return [getattr(self, name) for name in self._names]
+        # A parametrization or FSDP leaves an attribute in place of a parameter.
+        parameters = own_parameters(self)
+        try:
+            return [*map(parameters.__getitem__, self._names)]
+        except KeyError:
+            return [getattr(self, name) for name in self._names]
 
     @property
     def compressed_weight(self) -> Weight:
@@ -54,16 +100,18 @@ class CompressedLinear(MoveAwareModule):
         if not (factor := self._tensors()[0]).is_meta:
             self._table = self._table.to(factor.device)
 
-    after_move = place_table
+    def after_move(self) -> None:
+        self.place_table()
+        super().after_move()
 
-    def forward(self, x: Tensor) -> Tensor:
-        """x: [..., in_features] -> [..., out_features]"""
-        table = self._table
+    def multiply(self, x: Tensor) -> Tensor:
+        table, parameters = self._table, own_parameters(self)
         if table.device != x.device:
             table = table.to(x.device)
             if not x.is_meta:  # the factors were offloaded, and have come to the input's device for this call
                 self._table = table
-        return ops.linear(x, self._tensors(), self.bias, table, self._key)
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401, as the attribute is slow
+        return ops.linear(x, self._tensors(), bias, table, self._key)
 
     def extra_repr(self) -> str:
         grid = "x".join(map(str, self.layout.summary().get("grid", (1, 1))))

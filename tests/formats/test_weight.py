@@ -123,7 +123,7 @@ def test_members_of_any_mix_join():
     ]
     joined = join(members)
     assert isinstance(joined, JoinedWeight)
-    assert [member.shape[0] for member in joined.members] == [13, 280, 40, 40, 40, 6]
+    assert [member.shape[0] for member in joined.members] == [13, 320, 40, 40, 6]
     assert_same(joined.to_dense(), torch.cat([member.to_dense() for member in members]))
 
 

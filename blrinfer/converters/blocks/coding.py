@@ -29,11 +29,11 @@ def _encode_group(work: WorkingBlock, shares: Mapping[str, Share], drafts: Draft
     tilings = {name: config.tiling(len(own), own.shape[1], adapter.hidden_size) for name, own in fitted.items()}
     rotation = rotation_for(*(width for tiling in tilings.values() for width in tiling.widths))
     scales = input_scales(list(fitted.values()), hessian, rotation, adapter.stored_dtype(work.index, names[0]))
-    hessian = rotated_hessian(hessian, scales, rotation)
+    hessian, top = rotated_hessian(hessian, scales, rotation), max(max(share.bits) for share in shares.values())
     for name, share in shares.items():
         fisher = damped_fisher(config.method, work.fishers.pop(name).to(work.run.device))
         encoder = LayerEncoder(targets.pop(name), fitted.pop(name), fisher, hessian, scales, rotation, config.method)
-        weights[name] = encoder.encode(tilings[name], drafts.pop(name, [None] * len(share.bits)), share.bits)
+        weights[name] = encoder.encode(tilings[name], drafts.pop(name, [None] * len(share.bits)), share.bits, top)
         del encoder, fisher
         work.set_weight(name, in_float32(weights[name]))
     return weights

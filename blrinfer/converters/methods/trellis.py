@@ -128,10 +128,13 @@ class LayerEncoder:
             self.current[rows, _span(tile)[1]] = part @ inners[tile].values[:, : tile.width] if tile in inners else part
         return coded
 
-    def encode(self, tiling: Tiling, factors: Sequence[Factors | None], rates: Sequence[int]) -> Weight:
-        """Return the stored weight, from each tile's factors, or None if it is dense, and its bits."""
+    def encode(self, tiling: Tiling, factors: Sequence[Factors | None], rates: Sequence[int], top: int = 0) -> Weight:
+        """Return the stored weight, from each tile's factors, or None if it is dense, and its bits.
+
+        `top` is the highest rate among the layers that read this input. They need one trellis to run as one.
+        """
         heights, widths, alignment = tiling
-        self.state_bits = max(self.state_bits, max(rates) + _LEAST_OVERLAP)
+        self.state_bits = max(self.state_bits, max(top, *rates) + _LEAST_OVERLAP)
         pivots = [width * (own is None) for own, width in zip(factors, widths * len(heights), strict=True)]
         ranks = [count if own is None else len(own.inner) for own, count in zip(factors, pivots, strict=True)]
 

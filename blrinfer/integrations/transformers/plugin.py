@@ -10,6 +10,7 @@ from blrinfer.compat import to_stored_layout
 from blrinfer.errors import BlrinferError
 from blrinfer.models.checkpoint.schema import METHOD, BlrinferConfig
 from blrinfer.models.checkpoint.verify import check_tensors, header_for
+from blrinfer.models.joining import join_layers
 from blrinfer.models.linear import CompressedLinear
 
 register_quantization_config(METHOD)(BlrinferConfig)
@@ -49,10 +50,11 @@ class BlrinferQuantizer(HfQuantizer):
 
 
 def publishable(model: Any, preprocessor: Any = None) -> Any:
-    """Make the model's `save_pretrained` and `push_to_hub` write a complete checkpoint, and return the model."""
+    """Make the model's `save_pretrained` and `push_to_hub` write a complete checkpoint, and join its layers."""
     # This module is imported while transformers is still importing its models, which publishing needs.
     from blrinfer.integrations.transformers.publishing import add_publishing
 
     if getattr(model, "hf_quantizer", None) is None:
         model.hf_quantizer = BlrinferQuantizer(model.config.quantization_config)  # which writes the checksums
+    join_layers(model)
     return add_publishing(model, preprocessor)

@@ -19,6 +19,7 @@ from blrinfer.models.checkpoint.schema import BlrinferConfig, apply_records
 from blrinfer.models.checkpoint.verify import check_shapes, header_for, sort_headers, stored_shapes
 from blrinfer.models.devices import pick_device
 from blrinfer.models.families import DIT, is_dit
+from blrinfer.models.joining import join_layers
 from blrinfer.models.layers import copy_module, source_shape_of, target_layers
 
 _WEIGHTS = "model.safetensors"
@@ -65,7 +66,7 @@ def as_compressed(model: Any, records: BlrinferConfig) -> Any:
     """Give a module whose layers have been swapped its records and a `save_pretrained`."""
     model.quantization_config, model.save_pretrained = records, partial(_save, model)
     disable_fused_encoder(model)
-    return model.eval()
+    return join_layers(model.eval())
 
 
 def _dit_class(config: Mapping[str, Any], folder: Path) -> Any:
