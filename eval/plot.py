@@ -16,12 +16,15 @@ def _label(axes: Any, **labels: str) -> None:
     axes.grid(alpha=0.3)
 
 
-def plot_sizes(rows: list[dict[str, Any]], path: Path) -> None:
+def plot_sizes(rows: list[dict[str, Any]], model: str, path: Path) -> None:
     axes = Figure((6.4, 4.4), layout="constrained").subplots()
     for method in dict.fromkeys(row["method"] for row in rows):
-        own = sorted((row["bytes"] / 1e6, row["perplexity"]) for row in rows if row["method"] == method)
-        axes.plot(*zip(*own, strict=True), "o-", label=method, markersize=5)
-    _label(axes, title="SmolLM2-135M", xlabel="MB of weights, with 57 MB of embeddings")
+        own = sorted((row["bits"], row["perplexity"]) for row in rows if row["method"] == method)
+        if method == "dense":
+            axes.axhline(own[0][1], color="black", linestyle=":", label=method)
+        else:
+            axes.plot(*zip(*own, strict=True), "o-", label=method, markersize=5)
+    _label(axes, title=model, xlabel="bits a weight in the blocks' linear layers")
     axes.legend()
     axes.figure.savefig(path, dpi=100)
 
