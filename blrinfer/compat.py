@@ -5,7 +5,8 @@ here at once: Triton may be absent, and transformers imports this module while i
 """
 
 import copy
-from collections.abc import Callable, Iterator
+import inspect
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Self
@@ -24,6 +25,32 @@ current_raw_stream: Callable[[int], int] = getattr(
 def launch_compiled(kernel: Any, grid: tuple[int, int], stream: int, *args: Any) -> None:
     """Launch a compiled Triton kernel without the argument binder or profiler hooks. `args` includes its constants."""
     kernel.run(*grid, 1, stream, kernel.function, kernel.packed_metadata, None, None, None, *args)
+
+
+def argument_types(kernel: Any) -> list[tuple[bool, Any]]:
+    """Return for each argument of a compiled kernel whether it is a pointer, and its metadata if it is a descriptor."""
+    metadata, names = iter(getattr(kernel.metadata, "tensordesc_meta", None) or ()), kernel.src.signature.values()
+    return [(name.startswith("*"), next(metadata) if name.startswith("tensordesc") else None) for name in names]
+
+
+def tensor_map(descriptor: Any, metadata: Any) -> list[Any]:
+    """Return the arguments that Triton's C launcher takes for a descriptor: TMA's tensor map, the shape and strides."""
+    from triton.backends.nvidia.driver import make_tensordesc_arg as make
+
+    return make(descriptor, metadata, *[None] * (make.__code__.co_argcount - 2))  # it has a third after Triton 3.6
+
+
+def driver_call(kernel: Any, grid: tuple[int, int], stream: Any, args: Sequence[Any]) -> tuple[Any, Any, Any]:
+    """Return the C function that `launch_compiled` ends in, and its arguments. Descriptors come as by `tensor_map`.
+
+    After Triton 3.6 the kernel's own follow as one tuple, which is then returned apart.
+    """
+    spy, seen, function = copy.copy(kernel.run), list[Any](), kernel.run.launch
+    spy.launch = lambda *given: seen.extend(given)
+    spy(*grid, 1, stream, kernel.function, kernel.packed_metadata, None, None, None, *args)
+    if not inspect.isbuiltin(function):  # it is wrapped in the code that expands descriptors
+        function = inspect.getclosurevars(function).nonlocals["launcher"]
+    return (function, seen[:-1], seen[-1]) if type(seen[-1]) is tuple else (function, seen, None)
 
 
 def build_with_triton(name: str, source: str) -> Any:

@@ -11,12 +11,14 @@ from shapes import build
 from torch import Tensor
 
 from blrinfer.eval.speed import DECODE_PROMPT, DECODE_STEPS, decode, peak_bytes, prefill, random_tokens
+from blrinfer.kernels.replay import REPEATS
 from blrinfer.models.checkpoint.summary import summarize
 from blrinfer.models.devices import pick_device
 from blrinfer.models.layers import compressed_layers, find_blocks
 from workbench.results import machine
 
 GENERATED = 12  # tokens in a timed call of `generate`
+NEW_LENGTHS = 256
 
 
 def relative_error(actual: Tensor, expected: Tensor, tolerance: float, what: str) -> float:
@@ -39,7 +41,8 @@ def check_layers(model: Any, counts: list[int]) -> float:
         for name, layer in compressed_layers(block).items():
             handles.append(layer.register_forward_hook(partial(check, name, layer.compressed_weight.to_dense())))
     for count in counts:
-        prefill(model, count)()
+        for _ in range(REPEATS + 1):  # the last is a replay
+            prefill(model, count)()
     for handle in handles:
         handle.remove()
     return max(errors)
@@ -50,6 +53,9 @@ def calls_of(model: Any, args: argparse.Namespace) -> dict[str, tuple[Callable[[
     prompt, most = random_tokens(model, DECODE_PROMPT), args.rounds + 1
     options = {"max_new_tokens": GENERATED, "min_new_tokens": GENERATED, "do_sample": False, "pad_token_id": 0}
     calls = {f"prefill of {count}, eager": (prefill(model, count), 1) for count in (args.tokens, *args.short)}
+    # A repeated length finds what cuBLAS, the attention and the layers have kept of it. A user's next prompt does not.
+    lengths = iter([prefill(model, NEW_LENGTHS - 1 - number) for number in range(most)])
+    calls[f"prefill under {NEW_LENGTHS}, new lengths"] = (lambda: next(lengths)(), 1)
     calls["decode, eager generate"] = (partial(model.generate, prompt, **options), GENERATED)
     if on_gpu := model.device.type == "cuda":
         calls["decode, graph"] = (decode(model, most, graph=True), DECODE_STEPS)

@@ -76,6 +76,56 @@ def test_launch_compiled_runs_the_whole_grid(tmp_path, monkeypatch):
     assert out.tolist() == list(range(10, 16))
 
 
+def test_argument_types_marks_the_pointers_of_a_compiled_kernel():
+    triton = pytest.importorskip("triton")
+    from blrinfer.kernels.trellis.parts import add_parts
+
+    constants = {"bias": None, "GRANULE": 1, "BLOCK": 128, "OVERLAP": False}
+    types = {"results": "*fp16", "target": "*fp16"} | dict.fromkeys(constants, "constexpr")
+    source = triton.compiler.ASTSource(add_parts, {n: types.get(n, "i32") for n in add_parts.arg_names}, constants)
+    kernel = triton.compile(source, target=triton.backends.compiler.GPUTarget("cuda", 90, 32))
+    assert compat.argument_types(kernel) == [(name in ("results", "target"), None) for name in add_parts.arg_names]
+
+
+class Anything:
+    def __getattr__(self, name):
+        return lambda *args: args
+
+
+@pytest.fixture
+def no_driver(monkeypatch):
+    """Each of the driver's utilities returns its arguments."""
+    driver = SimpleNamespace(active=SimpleNamespace(utils=Anything()))
+    monkeypatch.setattr(pytest.importorskip("triton").runtime, "driver", driver)
+
+
+def test_tensor_map_gives_the_map_and_then_the_shape_and_strides(no_driver):
+    from blrinfer.kernels.hopper.primitives import descriptor
+
+    metadata = {"swizzle": 3, "elem_size": 2, "elem_type": 6, "block_size": [64, 64], "fp4_padded": False}
+    filled, *rest = compat.tensor_map(descriptor(base := torch.ones(5, 128).half(), 5, 128, 64), metadata)
+    assert filled[0] == base.data_ptr() and rest == [5, 128, 128, 1]
+
+
+def test_driver_call_is_the_one_that_tritons_launcher_makes(no_driver):
+    from triton.backends.nvidia.driver import CudaLauncher
+
+    class Launcher(CudaLauncher):
+        def __init__(self):
+            self.launch = print
+
+        def __getattr__(self, name):
+            if name.startswith("__"):
+                raise AttributeError(name)
+            return 0
+
+    kernel, seen = SimpleNamespace(run=Launcher(), function="function", packed_metadata="metadata"), []
+    function, leading, nested = compat.driver_call(kernel, (3, 2), 77, ["pointer", 16])
+    kernel.run.launch = lambda *args: seen.extend(args)
+    compat.launch_compiled(kernel, (3, 2), 77, "pointer", 16)
+    assert function is print and seen == [*leading, *[nested] * bool(nested)]
+
+
 def test_build_with_triton_returns_the_module():
     pytest.importorskip("triton")
     source = """

@@ -24,6 +24,7 @@ from blrinfer.kernels.blast.layer import BlastLayer
 from blrinfer.kernels.cublas.grouped import GroupedStage
 from blrinfer.kernels.launch import LayerKernel, StageKernel, Variant, vector_ready
 from blrinfer.kernels.plan import Plan
+from blrinfer.kernels.replay import Replayer
 from blrinfer.kernels.trellis import tuning as trellis
 from blrinfer.kernels.trellis.rounding import run_rounded
 from blrinfer.kernels.tuning import MonarchConfig, PortableConfig, Request
@@ -58,6 +59,7 @@ class Route(NamedTuple):
     names: tuple[str, ...]
     run: LayerKernel
     intermediates: Sequence[int]  # the widths of those that the caller gives
+    replayer: Replayer
 
     @property
     def rounds_source(self) -> bool:
@@ -204,11 +206,11 @@ def bind(request: Request, choices: Sequence[Choice]) -> Route:
     names = tuple(kernel.name.format(triton=triton, codec=codec) for kernel in kernels)
     if kernels[0].whole_layer:
         widths = () if kernels[0].rotates else plan.intermediates
-        route = Route(kernels, names * len(plan.factor_shapes), kernels[0].bind(last, configs[0]), widths)
+        route = Route(kernels, names * len(plan.factor_shapes), kernels[0].bind(last, configs[0]), widths, Replayer())
     else:
         requests = [own._replace(number=n) for n, own in enumerate([plain] * (len(choices) - 1) + [last])]
         bound = [kernel.bind(own, config) for own, (kernel, config) in zip(requests, choices, strict=True)]
-        route = Route(kernels, names, in_turn(plan, bound), plan.intermediates)
+        route = Route(kernels, names, in_turn(plan, bound), plan.intermediates, Replayer())
     return _then_interleaved(request, route) if plan.interleaved and not in_place else route
 
 

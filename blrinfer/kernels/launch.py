@@ -5,6 +5,7 @@ than a decode kernel runs. The kernels here specialize on their constants alone,
 compiled kernel and call it directly.
 """
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,6 +21,13 @@ LayerKernel = Callable[[Sequence[Tensor], Sequence[Any], Tensor | None, Tensor],
 
 _compiled: dict[tuple[Any, ...], Any] = {}
 _built: set[tuple[Any, ...]] = set()
+
+
+class _Watching(threading.local):
+    launches: list[Any] | None = None  # where this thread notes its launches, while `replay.py` records a call
+
+
+watching = _Watching()
 
 
 class Variant(NamedTuple):
@@ -61,3 +69,5 @@ class Launcher:
             _compiled[self._key] = self.compiled
         else:
             launch_compiled(self.compiled, grid, current_raw_stream(device), *args, *self._tail)
+        if watching.launches is not None:
+            watching.launches.append((self.compiled, grid, (*args, *self._tail)))

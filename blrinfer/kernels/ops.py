@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from functools import partial
 from itertools import compress
+from math import gcd, prod
+from operator import is_
 from typing import Any
 
 import torch
@@ -21,40 +23,64 @@ from blrinfer.kernels.plan import RUN_TOKENS, Plan, plan_for
 _GRADIENTS: dict[type, Any] = {BlastLayout: blast.gradients}  # for structures that have no stages in a plan
 
 
-def _run(x: Tensor, tensors: list[Tensor], bias: Tensor | None, table: Tensor, key: str) -> Tensor:
-    # A decode step without a CUDA graph waits for this function, so the usual path makes no views and few calls.
-    plan, device, dtype, shape = plan_for(key), x.device, x.dtype, [*x.shape]
-    if x.is_cuda and device.index != current_cuda_device():
-        with torch.cuda.device(device):
-            return _run(x, tensors, bias, table, key)
-    out_features, in_features = plan.shape
-    if shape[-1] != in_features:
-        raise BlrinferError(f"the input has {shape[-1]} features, and the layer takes {in_features}")
-    # The kernels follow the table without looking at the tensors' sizes.
-    factors: list[Any] = []
+def _checked(plan: Plan, x: Tensor, tensors: list[Tensor], bias: Tensor | None, table: Tensor) -> list[Any]:
+    """Return the tensors and then the bias as kernels need them. Those follow the table, and look at no size."""
+    device, dtype, ready = x.device, x.dtype, list[Any]()
     for tensor, (floating, size) in zip((*tensors, bias), plan.sizes, strict=True):
         if tensor is not None and (tensor.device != device or (floating and tensor.dtype is not dtype)):
             raise BlrinferError(f"the input is {dtype} on {device}, the layer {tensor.dtype} on {tensor.device}")
         if tensor is not None and (count := tensor.numel() if floating else tensor.nbytes) != size:
             unit = "values" if floating else "bytes of codes"
             raise BlrinferError(f"the layer has a tensor of {count} {unit} where its ranks need {size}")
-        factors.append(None if tensor is None else vector_ready(tensor))
+        ready.append(None if tensor is None else vector_ready(tensor))
     if table.device != device or table.numel() != len(plan.table):
         found = f"{table.numel()} entries on {table.device}"
         raise BlrinferError(f"the kernel metadata has {found}; this layer needs {len(plan.table)} on {device}")
-    x, bias, shape[-1] = vector_ready(x), factors.pop(), out_features
-    if plan.encoded:
-        factors = plan.by_factor(factors)
-    tokens = x.numel() // in_features
-    y = x.new_empty(shape)
-    runs: Any = ((tokens, x, y),) if tokens else ()
-    if tokens > RUN_TOKENS and tokens > (length := plan.run_length(dtype.itemsize)):
-        parts = x.view(tokens, -1).split(length)
-        runs = zip(map(len, parts), parts, y.view(tokens, -1).split(length), strict=True)
-    for count, rows, out in runs:
-        route = route_for(plan, count, device, dtype, bias is not None)
+    return ready
+
+
+def _run_rows(
+    plan: Plan, x: Tensor, y: Tensor, tokens: int, tensors: list[Tensor], bias: Tensor | None, table: Tensor
+) -> None:
+    """Fill y from x. Both are contiguous, and have no more tokens than one run."""
+    route = route_for(plan, tokens, x.device, x.dtype, bias is not None)
+    stored = [table, *tensors] if bias is None else [table, *tensors, bias]
+    # Tensors of the same forms as some that have been checked need no check.
+    forms = tokens, [(own.nbytes, own.dtype, own.device, own.is_contiguous()) for own in stored]
+    given, (recorded, replay) = [x, y, *stored], route.replayer.latest
+    if replay and forms == recorded and gcd(16, *(addresses := [*map(Tensor.data_ptr, given)])) == 16:
+        replay(given, addresses)
+        return
+    *factors, bias = _checked(plan, x, tensors, bias, table)
+
+    def call() -> None:
         # Each call has its own intermediates from torch's allocator, so threads and streams share nothing.
-        route.run((rows, *[x.new_empty((count, width)) for width in route.intermediates], out), factors, bias, table)
+        buffers = x, *[x.new_empty((tokens, width)) for width in route.intermediates], y
+        route.run(buffers, plan.by_factor(factors) if plan.encoded else factors, bias, table)
+
+    if all(map(is_, factors, tensors)) and (bias is None or bias is given[-1]):
+        route.replayer.run(forms, given, call)
+    else:  # some had to be copied
+        call()
+
+
+def _run(x: Tensor, tensors: list[Tensor], bias: Tensor | None, table: Tensor, key: str) -> Tensor:
+    # A decode step without a CUDA graph waits for this function, so the usual path makes no views and few calls.
+    if x.is_cuda and x.get_device() != current_cuda_device():
+        with torch.cuda.device(x.device):
+            return _run(x, tensors, bias, table, key)
+    plan, (*leading, width) = plan_for(key), x.shape
+    out_features, in_features = plan.shape
+    if width != in_features:
+        raise BlrinferError(f"the input has {width} features, and the layer takes {in_features}")
+    x, y, tokens = vector_ready(x), x.new_empty(*leading, out_features), prod(leading)
+    if tokens > RUN_TOKENS and tokens > (length := plan.run_length(x.itemsize)):
+        for rows, out in zip(x.view(tokens, -1).split(length), y.view(tokens, -1).split(length), strict=True):
+            _run_rows(plan, rows, out, len(rows), tensors, bias, table)
+    elif tokens:
+        _run_rows(plan, x, y, tokens, tensors, bias, table)
+    else:
+        _checked(plan, x, tensors, bias, table)
     return y
 
 

@@ -28,16 +28,29 @@ def build_library(source, library, *flags):
     return library
 
 
-def test_a_direct_launch_gives_the_driver_what_triton_gives_it(tmp_path):
+def run_on_stub(tmp_path, *arguments):
     headers = Path(triton.__file__).parent / "backends/nvidia/include"
     build_library(Path(__file__).with_name("stub_libcuda.c"), tmp_path / "libcuda.so.1", f"-I{headers}")
     paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("LD_LIBRARY_PATH")]))
     printed = subprocess.check_output(
-        [sys.executable, "-m", "tests.kernels.stub_launches"],
+        [sys.executable, "-m", "tests.kernels.stub_launches", *arguments],
         env=os.environ | {"LD_LIBRARY_PATH": paths, "TRITON_LIBCUDA_PATH": str(tmp_path)},
         cwd=Path(__file__).parents[2],
     )
-    for run, name in zip(json.loads(printed), ["portable_stage"] * 3 + ["hopper_stage"] * 2, strict=True):
+    return json.loads(printed)
+
+
+def test_a_replay_gives_the_driver_what_the_first_call_gave_it(tmp_path):
+    names = set()
+    for run in run_on_stub(tmp_path, "replays"):
+        assert run["replayed"]["launches"] == run["first"]["launches"]
+        assert run["replayed"]["worked out"] == 0 < run["first"]["worked out"]
+        names |= {launch["name"] for launch in run["first"]["launches"]}
+    assert names >= {"portable_stage", "hopper_stage", "unpack_factor", "write_source", "trellis_product_on_hopper"}
+
+
+def test_a_direct_launch_gives_the_driver_what_triton_gives_it(tmp_path):
+    for run, name in zip(run_on_stub(tmp_path), ["portable_stage"] * 3 + ["hopper_stage"] * 2, strict=True):
         assert (run["triton"]["direct"], run["ours"]["direct"]) == (0, 2)
         assert run["ours"]["launches"] == run["triton"]["launches"]
         for launch, (source, target) in zip(run["ours"]["launches"], pairwise(run["buffers"]), strict=True):

@@ -8,7 +8,6 @@ import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-import peft
 import pytest
 import torch
 import transformers
@@ -334,6 +333,7 @@ def test_each_way_to_get_a_model_joins_its_attention(way, checkpoint, products):
         model = blrinfer.load(FOLDER / "pivoted" if way == "format-1" else checkpoint, dtype=torch.float32)
     config = model.config
     if way == "lora":
+        peft = pytest.importorskip("peft")
         model = peft.get_peft_model(model, peft.LoraConfig(r=1, target_modules="all-linear", init_lora_weights=False))
     found = [width for width in products(tiny.logits, model.eval()) if width > 1]
     heads = config.num_attention_heads + 2 * config.num_key_value_heads

@@ -1,6 +1,5 @@
 """What the Hopper kernels share: TMA descriptors, barriers, and Gluon's names across its releases."""
 
-import copy
 from functools import cache
 from typing import TypeAlias
 
@@ -57,7 +56,8 @@ def descriptor(
     base: Tensor, rows: int, columns: int, block_rows: int, block_columns: int = CHUNK, swizzle: int = 0
 ) -> TensorDescriptor:
     """Describe a matrix to TMA. The `swizzle`, in bytes, is by default that of one chunk."""
-    # The constructor repeats checks that the plan has made, and they cost as much as the launch.
-    found = copy.copy(_template(base.dtype, block_rows, block_columns, swizzle or CHUNK * base.itemsize))
+    # The constructor repeats checks that the plan has made. They, or `copy.copy`, cost as much as the launch.
+    found = object.__new__(TensorDescriptor)
+    vars(found).update(vars(_template(base.dtype, block_rows, block_columns, swizzle or CHUNK * base.itemsize)))
     found.base, found.shape, found.strides = base, [rows, columns], [columns, 1]
     return found
