@@ -88,3 +88,32 @@ def test_a_huge_weight_on_a_huge_input_is_not_clipped():
     fit.hessian[7, 7] *= 1e4
     fit = TLRFit(fit.target, fit.fisher, fit.hessian, fit.tiling)
     assert abs(in_float32(encode(fit, [DENSE], [4])[0])[3, 7] / 60 - 1) < 0.02
+
+
+def gaussian_problem(height, width, device):
+    """Return a weight and a Fisher matrix and Hessian that are the identity."""
+    weight = torch.randn(height, width, generator=torch.Generator().manual_seed(0))
+    return (own.to(device) for own in (weight, torch.eye(height), torch.eye(width)))
+
+
+def coded_error(weight, fisher, hessian, bits):
+    fit = TLRFit(weight, fisher, hessian, Grid().over(*weight.shape, rotated=True))
+    return in_float32(encode(fit, [DENSE], [bits])[0]) - weight
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_token_with_massive_activations_does_not_coarsen_the_code_for_the_others(device):
+    weight, fisher, hessian = gaussian_problem(32, 1024, device)
+    plain, token = coded_error(weight, fisher, hessian, 3).square().sum(), weight[0].flip(0)
+    token[[7, 300, 700]] = token.new_tensor([2000, 300, 300])
+    assert coded_error(weight, fisher, hessian + torch.outer(token, token), 3).square().sum() < 1.5 * plain
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_rows_that_take_most_from_one_head_are_not_clipped(device):
+    weight, fisher, hessian = gaussian_problem(64, 2048, device)
+    weight[3, 64:128] *= 12
+    weight[40, 512:576] *= 12
+    fisher[3, 3] = fisher[40, 40] = 30
+    errors = coded_error(weight, fisher, hessian, 5)[[3, 40]]
+    assert errors.square().sum() < 20 * distortion(5) * weight[[3, 40]].square().sum()

@@ -20,6 +20,8 @@ _GAINS = (0.0, 0.87, 1.0, 1.08, 1.12, 1.15, 1.2)
 _EXCESS = (1.0, 1.10, 1.14, 1.18, 1.22, 1.26, 1.45)
 _MOST_GROWTH = 4.0  # of a row's variance. Levels are bounded, so errors then are too, whatever the feedback
 _DAMPING = 2.0  # times the distortion. At one bit it takes a third off the loss
+_CLIPPED_ROW, _CLIPPED_MATRIX = 3.0, 1.3  # times the loss of rounding, above which each counts as clipped
+_WIDENING, _MOST_SEARCHES = 1.4, 5  # of a clipped row's scale, and for one matrix
 
 
 def distortion(bits: int) -> float:
@@ -54,13 +56,12 @@ class _Side:
         moment.diagonal().add_(_DAMPING * distortions[self.blocks].repeat_interleave(BLOCK) * usual / variances)
         self._root = cholesky(moment).float()
         own = self._root.view(len(self.blocks), BLOCK, -1, BLOCK).diagonal(0, 0, 2)
-        self.costs = own.square().sum((0, 1))  # of each block's errors, after feedback
+        self.roots = own.permute(2, 0, 1).clone()  # [blocks, BLOCK, BLOCK], which weigh the errors left by feedback
 
     def feedback(self) -> Tensor:
         """Return `unit.T` as [blocks, BLOCK, channels]: what each block takes on of the errors of the others."""
-        root, count = vars(self).pop("_root"), len(self.blocks)
-        own = root.view(count, BLOCK, count, BLOCK).diagonal(0, 0, 2).permute(2, 1, 0)
-        return torch.linalg.solve_triangular(own, root.T.reshape(count, BLOCK, -1), upper=True).contiguous()
+        root = vars(self).pop("_root").T.reshape(len(self.blocks), BLOCK, -1)
+        return torch.linalg.solve_triangular(self.roots.mT, root, upper=True).contiguous()
 
 
 def _variances_to_cover(variances: Tensor, costs: Tensor) -> Tensor:
@@ -72,43 +73,38 @@ def _variances_to_cover(variances: Tensor, costs: Tensor) -> Tensor:
     return torch.maximum(variances.mean(1), 0.9 * (variances.square() @ (costs / costs.sum())).sqrt())
 
 
+def _noise_gains(feedback: Tensor) -> Tensor:
+    """Return [channels, channels]: the variance of each channel's error, for unit noise from the search in each.
+
+    The errors that are fed back are correlated, and the search's noise is not. Beside a massive activation the
+    feedback's own coefficients are huge and cancel, so their squares would overstate this many times.
+    """
+    unit = feedback.flatten(0, 1)
+    return torch.linalg.solve_triangular(unit, torch.eye(len(unit), device=unit.device), upper=True).square_()
+
+
 def _row_variances(own: Tensor, above: Tensor, along: Tensor, distortions: Tensor) -> Tensor:
     """Return the variance of what each row's search will be given: its own values, and the errors fed into it."""
-    variances = own
-    gains = above.flatten(0, 1).square() * along.square().sum(2).mean()
+    variances, spread = own, _noise_gains(along).sum(1).mean()
+    gains = _noise_gains(above).mul_(spread)
     gains.diagonal().sub_(1)
     for _ in range(8):
         variances = (own + gains @ (distortions * variances)).clamp(max=_MOST_GROWTH * (own + own.median()))
     return variances
 
 
-def quantize_matrix(
-    target: Tensor, left: Tensor, right: Tensor, bits: Tensor, state_bits: int, dtype: torch.dtype
-) -> Coded:
-    """Encode target [m, n], whose columns have one variance, so that tr(left E right Eᵀ) of the error E is small.
+def _search_blocks(
+    target: Tensor, above: Tensor, along: Tensor, bits: Tensor, table: Tensor, scales: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Return the states and the search's own errors, both [rows, columns]. The columns come in reverse order of blocks.
 
-    `bits` has an entry for each block. With both moments factored, the loss is a sum of squares, each of which
-    depends only on errors below and to the left. So a whole diagonal of blocks is searched at once.
+    With both moments factored, the loss is a sum of squares, each of which depends only on errors below and to the
+    left. So a whole diagonal of blocks is searched at once.
     """
-    (m, n), (high, wide), device = target.shape, bits.shape, target.device
-    distortions, gains = (torch.tensor(own, device=device)[bits] for own in ([*map(distortion, range(7))], _GAINS))
-    rows = _Side(left, target.square().mean(1), distortions.mean(1))
-    columns = _Side(right, target.new_ones(n), distortions.mean(0))
-    target = pad(target, (0, -n % BLOCK, 0, -m % BLOCK))[rows.order[:, None], columns.order]
-    # The columns now go in reverse, so that a diagonal's rows and columns are both slices.
-    reverse = _by_blocks(torch.arange(wide, device=device).flip(0))
-    target, above, along = target[:, reverse], rows.feedback(), columns.feedback().flip(0)[..., reverse]
-    bits = bits[rows.blocks[:, None], columns.blocks.flip(0)]
-
-    table = levels(state_bits).to(device).float()
-    distortions, gains = (own.mean(1)[rows.blocks].repeat_interleave(BLOCK) for own in (distortions, gains))
-    own = _variances_to_cover(target.view(-1, wide, BLOCK).square().mean(2), columns.costs.flip(0))
-    scales = _row_variances(own, above, along, distortions).sqrt() * gains / table.square().mean().sqrt()
-    scales = scales.to(dtype).float().view(high, BLOCK, 1)
+    (high, wide), scales = bits.shape, scales.view(-1, BLOCK, 1)
     inverses = torch.where(scales > 0, 1 / scales, 0)
-
     errors, passed = torch.zeros_like(target).view(high, BLOCK, -1), target.new_zeros(wide, BLOCK, high * BLOCK)
-    states = torch.empty(high, BLOCK, wide, BLOCK, dtype=torch.int32, device=device)
+    states = torch.empty(high, BLOCK, wide, BLOCK, dtype=torch.int32, device=target.device)
     for offset in range(1 - high, wide):
         top, first = max(0, -offset), max(0, offset)
         down, across = slice(top, top + (count := min(high - top, wide - first))), slice(first, first + count)
@@ -123,8 +119,59 @@ def quantize_matrix(
         state.copy_(found)
         torch.sub(wanted, value := table[found] * scales[down], out=error)
         torch.sub(fed, value, out=passed.view(wide, BLOCK, high, BLOCK).diagonal(-offset, 0, 2).permute(2, 1, 0))
+    return states.view_as(target), torch.mm(above.flatten(0, 1), passed.flatten(0, 1).T, out=errors.view_as(target))
 
-    symbols = (states & ((1 << bits) - 1)[:, None, :, None]).to(torch.uint8).view_as(target)
+
+def _overloaded(losses: Tensor, expected: Tensor) -> Tensor:
+    """Return which rows need a larger scale, from each one's loss and the loss of its rounding alone.
+
+    A row that is clipped feeds its errors on, and so clips more. Beside a massive activation that can multiply the
+    loss by thousands, at any rate, and no estimate from the weights foresees all such rows.
+    """
+    expected = expected * (losses / expected).nanmedian().clamp_min(1)  # a small trellis rounds more coarsely
+    excess = losses - _CLIPPED_ROW * expected
+    return (excess > 0.02 * excess.max().clamp_min(0)) & (losses.sum() > _CLIPPED_MATRIX * expected.sum())
+
+
+def quantize_matrix(
+    target: Tensor, left: Tensor, right: Tensor, bits: Tensor, state_bits: int, dtype: torch.dtype
+) -> Coded:
+    """Encode target [m, n], whose columns have one variance, so that tr(left E right Eᵀ) of the error E is small.
+
+    `bits` has an entry for each block. If clipping adds much to the loss, the search runs again with larger scales for
+    the rows at fault, and the best run is kept.
+    """
+    (m, n), (high, wide), device = target.shape, bits.shape, target.device
+    distortions, gains = (torch.tensor(own, device=device)[bits] for own in ([*map(distortion, range(7))], _GAINS))
+    rows = _Side(left, target.square().mean(1), distortions.mean(1))
+    columns = _Side(right, target.new_ones(n), distortions.mean(0))
+    target = pad(target, (0, -n % BLOCK, 0, -m % BLOCK))[rows.order[:, None], columns.order]
+    above, along = rows.feedback(), columns.feedback()
+
+    table, costs = levels(state_bits).to(device).float(), columns.roots.square().sum((1, 2))
+    noises = (distortions[rows.blocks[:, None], columns.blocks] @ costs).repeat_interleave(BLOCK)
+    distortions, gains = (own.mean(1)[rows.blocks].repeat_interleave(BLOCK) for own in (distortions, gains))
+    own = _variances_to_cover(target.view(-1, wide, BLOCK).square().mean(2), costs)
+    variances, row_costs = _row_variances(own, above, along, distortions), rows.roots.square().sum(2).flatten()
+
+    # The columns now go in reverse, so that a diagonal's rows and columns are both slices.
+    reverse = _by_blocks(torch.arange(wide, device=device).flip(0))
+    target, along, roots = target[:, reverse], along.flip(0)[..., reverse], columns.roots.flip(0)
+    bits, best = bits[rows.blocks[:, None], columns.blocks.flip(0)], None
+    for _ in range(_MOST_SEARCHES):
+        scales = (variances.sqrt() * gains / table.square().mean().sqrt()).to(dtype).float()
+        states, errors = _search_blocks(target, above, along, bits, table, scales)
+        losses = row_costs * (errors.view(-1, wide, BLOCK).transpose(0, 1) @ roots).square_().sum((0, 2))
+        del errors
+        if best is None or losses.sum() < best[0]:
+            best = losses.sum(), states, scales
+        if not (clipped := _overloaded(losses, row_costs * variances * noises)).any():
+            break
+        variances = torch.where(clipped, _WIDENING**2 * variances, variances)
+
+    assert best is not None
+    _, states, scales = best
+    symbols = (states.view(high, BLOCK, wide, BLOCK) & ((1 << bits) - 1)[:, None, :, None]).to(torch.uint8)
     back = rows.order.argsort()[:, None], columns.order[reverse].argsort()
-    values = (table[states].view(high, BLOCK, -1) * scales).view_as(target)[back]
-    return Coded(symbols[back], scales.flatten()[back[0][:m, 0]].to(dtype), values[:m])
+    values = (table[states] * scales[:, None])[back]
+    return Coded(symbols.view_as(target)[back], scales[back[0][:m, 0]].to(dtype), values[:m])
