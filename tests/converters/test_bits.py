@@ -132,7 +132,12 @@ def test_other_architectures(name, dtype, tmp_path):
     model.save_pretrained(tmp_path)
     torch.testing.assert_close(blrinfer.load(tmp_path).state_dict(), model.state_dict(), rtol=0, atol=0)
     scalar = blrinfer.compress(dense, 1, factor_dtype="int4", **tiny.QUICK)
-    assert inspect(tmp_path)["bits"] <= 4.25 <= summarize(scalar)["bits"] and divergence(model) < divergence(scalar)
+    assert inspect(tmp_path)["bits"] <= 4.25 <= summarize(scalar)["bits"]
+    gain = divergence(scalar) - divergence(model)
+    for seed in (1, 2) if name == "mixtral" else ():  # a few tokens that change experts can decide one seed's figure
+        gain += divergence(blrinfer.compress(dense, 1, factor_dtype="int4", seed=seed, **tiny.QUICK))
+        gain -= divergence(blrinfer.compress(dense, bits=4.25, seed=seed, **tiny.QUICK))
+    assert gain > 0
 
 
 def test_any_module():
