@@ -16,7 +16,7 @@ from blrinfer.formats.blast import BlastLayout
 from blrinfer.formats.rotated import rotate
 from blrinfer.kernels import reference
 from blrinfer.kernels.blast import layer as blast
-from blrinfer.kernels.dispatch import route_for
+from blrinfer.kernels.dispatch import Route, route_for
 from blrinfer.kernels.launch import vector_ready
 from blrinfer.kernels.plan import RUN_TOKENS, Plan, plan_for
 
@@ -39,29 +39,32 @@ def _checked(plan: Plan, x: Tensor, tensors: list[Tensor], bias: Tensor | None, 
     return ready
 
 
+def _forms(tensors: list[Tensor]) -> list[tuple[Any, ...]]:
+    """Return all that `_checked` looks at, but for addresses. Tensors of the forms of checked ones need no check."""
+    return [(own.nbytes, own.dtype, own.device, own.is_contiguous()) for own in tensors]
+
+
+def _call(plan: Plan, route: Route, x: Tensor, y: Tensor, tokens: int, ready: list[Any], table: Tensor) -> None:
+    # Each call has its own intermediates from torch's allocator, so threads and streams share nothing.
+    buffers = x, *[x.new_empty(tokens, width) for width in route.intermediates], y
+    route.run(buffers, plan.by_factor(ready[:-1]) if plan.encoded else ready[:-1], ready[-1], table)
+
+
 def _run_rows(
     plan: Plan, x: Tensor, y: Tensor, tokens: int, tensors: list[Tensor], bias: Tensor | None, table: Tensor
 ) -> None:
     """Fill y from x. Both are contiguous, and have no more tokens than one run."""
     route = route_for(plan, tokens, x.device, x.dtype, bias is not None)
-    stored = [table, *tensors] if bias is None else [table, *tensors, bias]
-    # Tensors of the same forms as some that have been checked need no check.
-    forms = tokens, [(own.nbytes, own.dtype, own.device, own.is_contiguous()) for own in stored]
-    given, (recorded, replay) = [x, y, *stored], route.replayer.latest
-    if replay and forms == recorded and gcd(16, *(addresses := [*map(Tensor.data_ptr, given)])) == 16:
+    given = [x, y, table, *tensors] if bias is None else [x, y, table, *tensors, bias]
+    count, forms, replay = route.replayer.latest
+    if count == tokens and forms == _forms(given[2:]) and gcd(16, *(addresses := [*map(Tensor.data_ptr, given)])) == 16:
         replay(given, addresses)
         return
-    *factors, bias = _checked(plan, x, tensors, bias, table)
-
-    def call() -> None:
-        # Each call has its own intermediates from torch's allocator, so threads and streams share nothing.
-        buffers = x, *[x.new_empty((tokens, width)) for width in route.intermediates], y
-        route.run(buffers, plan.by_factor(factors) if plan.encoded else factors, bias, table)
-
-    if all(map(is_, factors, tensors)) and (bias is None or bias is given[-1]):
-        route.replayer.run(forms, given, call)
-    else:  # some had to be copied
-        call()
+    ready = _checked(plan, x, tensors, bias, table)
+    if route.replayer.is_due(tokens) and all(map(is_, ready, given[3:])):  # none has had to be copied
+        route.replayer.record(tokens, _forms(given[2:]), given, partial(_call, plan, route, x, y, tokens, ready, table))
+    else:
+        _call(plan, route, x, y, tokens, ready, table)
 
 
 def _run(x: Tensor, tensors: list[Tensor], bias: Tensor | None, table: Tensor, key: str) -> Tensor:

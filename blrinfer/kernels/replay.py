@@ -180,19 +180,21 @@ class _Recording(TorchFunctionMode):
 
 
 class Replayer:
-    """A route's replay, for the last sizes that it has been given several times in a row."""
+    """A route's replay, for the last token count that it has been given several times in a row."""
 
     def __init__(self) -> None:
-        self.latest: tuple[Any, Replay | None] = None, None  # one attribute, so that no thread sees half of a change
-        self._sizes, self._repeats, self._possible = None, 0, True
+        # The token count, the tensors' forms and the replay. As one attribute, no thread sees half of a change.
+        self.latest: tuple[int, Any, Any] = 0, None, None
+        self._tokens, self._repeats, self._possible = 0, 0, True
 
-    def run(self, sizes: Any, buffers: Sequence[Tensor], call: Callable[[], None]) -> None:
-        """Make a call that has no replay. `sizes` must hold all that its steps depend on, but for addresses."""
-        self._sizes, self._repeats = sizes, self._repeats + 1 if sizes == self._sizes else 1
-        if self._repeats < REPEATS or not self._possible:
-            call()
-            return
+    def is_due(self, tokens: int) -> bool:
+        """Count a call that has no replay, and return whether to record it."""
+        self._tokens, self._repeats = tokens, self._repeats + 1 if tokens == self._tokens else 1
+        return self._possible and self._repeats % REPEATS == 0
+
+    def record(self, tokens: int, forms: Any, buffers: Sequence[Tensor], call: Callable[[], None]) -> None:
+        """Make the call, and keep its replay if it can have one."""
         try:
-            self.latest = sizes, _Recording(buffers).run(call)
+            self.latest = tokens, forms, _Recording(buffers).run(call)
         except _NotReplayableError:
             self._possible = False

@@ -24,7 +24,7 @@ def recorded(case, tokens):
     """Repeat a call until it is recorded, and return its route's replay."""
     for _ in range(REPEATS):
         case(case.input(tokens))
-    return case.route(tokens).replayer.latest[1]
+    return case.route(tokens).replayer.latest[2]
 
 
 @pytest.mark.parametrize("name", SMALL)
