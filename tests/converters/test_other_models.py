@@ -1,6 +1,7 @@
 """Image classifiers, diffusion transformers and plain modules."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,9 +10,13 @@ from torch import nn
 
 import blrinfer
 from blrinfer.converters.blocks import working
+from blrinfer.converters.calibration.data import split_images
+from blrinfer.converters.config import Config
 from blrinfer.converters.tasks import encoders
 from blrinfer.converters.training import reconstruction
+from blrinfer.data.images import read_image
 from blrinfer.errors import BlrinferError, CheckpointError
+from blrinfer.models.checkpoint.load import load_image_processor
 from blrinfer.models.checkpoint.summary import inspect
 from blrinfer.models.layers import compressed_layers
 from tests.kernels.cases import relative_error
@@ -63,6 +68,19 @@ def test_vit_from_the_command_line(structure, vit, run, tmp_path):
     assert compressed_layers(transformers.AutoModelForImageClassification.from_pretrained(out))
 
 
+def test_crops_make_up_for_too_few_images_and_come_from_none_that_is_held_out(vit, monkeypatch):
+    def pixels(samples):
+        split = split_images(Config(calibration=str(vit[1]), samples=samples), load_image_processor(vit[0]), 256)
+        return [torch.cat([batch["pixel_values"] for batch in part]) for part in split]
+
+    (plain, held_out), read = pixels(None), Mock(wraps=read_image)
+    monkeypatch.setattr("blrinfer.data.images.read_image", read)
+    more, same = pixels(100)
+    assert torch.equal(same, held_out) and torch.equal(more[:35], plain) and len(more.unique(dim=0)) == 100
+    paths = [call.args[0] for call in read.call_args_list]
+    assert not set(paths[:-5]) & set(paths[-5:]) and torch.equal(pixels(100)[0], more)
+
+
 def test_a_classifier_that_is_sure_of_every_image_loses_no_more_and_its_class_token_counts(vit, monkeypatch):
     def error(sureness):
         (dense := blrinfer.load(vit[0])).classifier.weight.detach().mul_(sureness)
@@ -81,7 +99,7 @@ def test_mistakes_with_images_are_named(vit, run, dense_folder, tmp_path):
     (tmp_path / "a.png").write_text("not an image")
     for arguments, message in [
         (("compress", folder, "-o", tmp_path / "out"), "needs a folder of images as --calibration"),
-        (("compress", folder, "-o", tmp_path / "out", "--calibration", images, "--samples", 40), "41 are needed"),
+        (("compress", folder, "-o", tmp_path / "out", "--calibration", tmp_path), "2 are needed"),
         (("eval", folder, "--images", tmp_path), "pass --baseline"),
         (("eval", folder, "--images", tmp_path, "--baseline", folder), "cannot read the image"),
         (("eval", dense_folder, "--images", images), "needs an image classifier"),

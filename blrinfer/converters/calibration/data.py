@@ -54,14 +54,13 @@ def split_text(config: Config, tokenizer: Any, count: int, held_out: int, length
 
 
 def split_images(config: Config, processor: Any, count: int) -> Split:
-    paths = list_images(config.calibration, option("calibration"))
-    if len(paths) < (needed := (config.samples or 1) + 1):
-        raise BlrinferError(f"{config.calibration} has {len(paths)} images, and {needed} are needed, one to hold out")
-    paths, count = (
-        [paths[n] for n in shuffled(len(paths), config.seed)],
-        config.samples or min(count, len(paths) * 7 // 8),
-    )
-    return Split(*(list(ImageBatches(part, processor)) for part in (paths[:count], paths[count:][:64])))
+    """Return batches of a folder's images. If more samples are asked for than it has, random crops make up the rest."""
+    if len(paths := list_images(config.calibration, option("calibration"))) < 2:
+        raise BlrinferError(f"{config.calibration} has {len(paths)} images, and 2 are needed, one to hold out")
+    paths = [paths[n] for n in shuffled(len(paths), config.seed)]
+    used = config.samples if config.samples and config.samples < len(paths) else min(count, len(paths) * 7 // 8)
+    calibration = ImageBatches(paths[:used], processor, config.samples or 0, config.seed)
+    return Split(list(calibration), list(ImageBatches(paths[used:][:64], processor)))
 
 
 def denoising_inputs(run: Run, model: Any, count: int, seed: int) -> Split:
