@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 from blrinfer.converters.recipe import Recipe
 from blrinfer.errors import BlrinferError, option
@@ -185,6 +185,12 @@ class Config:
         if self.keep == 1 and (self.bits or 0) >= _UNPRUNED_BITS:
             return False
         return self.chooses_grid and self.method.prune and self.global_allocation and self.method.correct_drift
+
+
+class Offload(NamedTuple):
+    """How a block is converted on a device that cannot hold all of it: what is not in use rests on the host."""
+
+    most_trained: int  # weights that one pass of the reconstruction moves
 
 
 RECOVERY_METHODS = ("tiles", "frozen")  # from the fullest to the smallest

@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 import torch
 
-from blrinfer.converters.config import Config
+from blrinfer.converters.config import Config, Offload
 from blrinfer.converters.resume import Scratch
 from blrinfer.distributed import ProcessGroup
 from blrinfer.formats.grid import Shards
 from blrinfer.models.adapter import ModelAdapter
 from blrinfer.models.devices import require_float64
-from blrinfer.models.memory import MemoryBudget
+from blrinfer.models.memory import HOST, MemoryBudget
 from blrinfer.progress import say, track
 
 Item = TypeVar("Item")
@@ -53,6 +53,12 @@ class Conversion(Run):
 
     config: Config
     adapter: ModelAdapter
+    offload: Offload | None = None
+
+    @property
+    def shelf(self) -> torch.device:
+        """Where a block's weights and statistics rest between their uses."""
+        return HOST if self.offload else self.device
 
     @property
     def compute_dtype(self) -> torch.dtype:

@@ -106,7 +106,12 @@ def _convert(run: Run, task: Task, source: StreamedModel, plan: Plan) -> tuple[S
         )
         task.probe(run, source, samples)
         for tower, own in limits.items():
-            conversion = Conversion(**vars(run), config=config, adapter=task.adapter(run, source, samples, plan, tower))
+            conversion = Conversion(
+                **vars(run),
+                config=config,
+                adapter=task.adapter(run, source, samples, plan, tower),
+                offload=plan.offload,
+            )
             found = survey(conversion, lambda outputs, number: task.loss_gradient(outputs, split.calibration, number))
             surveys = dict(zip(conversion.adapter.indices, found, strict=True))
             _compress_blocks(conversion, surveys, _allocate(conversion, tower, surveys, own), result)

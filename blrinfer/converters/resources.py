@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from fractions import Fraction
 from functools import partial
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -11,8 +12,9 @@ from transformers import PreTrainedModel
 
 from blrinfer.converters.allocation.solver import INDEX_BYTES
 from blrinfer.converters.calibration.sampling import HOST_CACHE_BYTES, sequence_bytes
-from blrinfer.converters.config import Config
+from blrinfer.converters.config import Config, Offload
 from blrinfer.converters.methods.embeddings import embedding_savings
+from blrinfer.converters.methods.whitening import WIDE
 from blrinfer.data.text import window_length
 from blrinfer.errors import BlrinferError, option
 from blrinfer.eval.perplexity import least_bytes
@@ -35,6 +37,7 @@ _SHORTEST_TEXT = 16
 _FEWEST_BITS = 1
 _HARMLESS_TEXT = 512  # tokens. Rather than cut a text shorter, sampling takes more memory than the other steps
 _MARGIN = 1.1  # over the bytes of live tensors, for gaps between them and the solvers' workspaces
+_BYTES_A_TRAINED_WEIGHT = 40  # its start, its change, that one's gradient and Adam's moments, and the whiteners
 # Bounds on what config.json, the model card and the files' headers take, beside the names in them.
 _BYTES_A_CHECKPOINT, _BYTES_A_LAYER, _BYTES_A_TENSOR, _BYTES_A_TILE_ROW, _BYTES_A_TILE = 12_000, 600, 105, 80, 75
 _BYTES_IN_AN_INDEX = 45
@@ -60,6 +63,7 @@ class Plan(NamedTuple):
     home: torch.device = HOST  # of the streams
     sampling: Sampling = Sampling(0, 0, 0)
     sampling_seconds: float = 0.0
+    offload: Offload | None = None
     extra_bytes: int = 0  # of the files and tensors that are carried over, for any model
 
 
@@ -150,13 +154,30 @@ def changes_layers(model: Any, config: Config, most_bytes: float) -> bool:
     return config.keep < 1 or config.factor_dtype != "auto" or most_bytes < dense_bytes
 
 
+def _activation_bytes(size: Footprint, tokens: int, itemsize: int) -> int:
+    return tokens * (8 * size.widest * itemsize + 60 * size.hidden)
+
+
 def _block_bytes(size: Footprint, tokens: int, itemsize: int) -> int:
     """Return the peak of a block's survey, fit or reconstruction. `itemsize` is that of the activations."""
     weights, linear = 4 * size.block, 4 * sum(map(math.prod, size.layers))
     moments, largest = 4 * sum(height**2 for height, _ in size.layers), 4 * size.widest**2
     moments += max(0, 4 * sum(width**2 for _, width in size.layers) - 2 * largest)  # with experts, Hessians count too
-    activations = tokens * (8 * size.widest * itemsize + 60 * size.hidden)
+    activations = _activation_bytes(size, tokens, itemsize)
     return int(_MARGIN * (weights + max(3 * linear + moments + 6 * largest, 7.5 * linear + activations)))
+
+
+def _offloaded(size: Footprint, tokens: int, itemsize: int, memory: float) -> tuple[int, Offload]:
+    """Return a block's least peak if all that is not in use rests on the host, and how it then uses that memory."""
+    weights, layer, largest = 4 * size.block, max(map(math.prod, size.layers)), 4 * size.widest**2
+    # A pass holds the weights once more, in the type of its products.
+    a_pass = _activation_bytes(size, tokens, itemsize) + itemsize * size.block
+    widths = (width for width, _ in groupby(width for _, width in size.layers))  # neighbours share their Hessian
+    moments = 4 * sum(side**2 for side in (*widths, *(height for height, _ in size.layers)))
+    statistics, drift = weights + moments + a_pass, 2 * weights + largest + 8 * layer + a_pass
+    coding = 4 * largest + 4 * min(largest, 4 * WIDE**2) + 28 * layer
+    least = max(statistics, drift, coding, a_pass + _BYTES_A_TRAINED_WEIGHT * layer)
+    return int(_MARGIN * least), Offload(int((memory / _MARGIN - a_pass) / _BYTES_A_TRAINED_WEIGHT))
 
 
 def _sampling(
@@ -222,11 +243,14 @@ def plan_conversion(model: Any, config: Config, memory: MemoryBudget, processes:
     block = _block_bytes(size, batch, itemsize) * (9 if config.structure == "blast" else 8) // 8
     ends = size.end_bytes + 8 * ROWS_AT_ONCE * size.vocabulary
     head = ends + size.vocabulary * (2 * size.hidden + 3 * length * itemsize) + 8 * size.block
+    offload = None
+    if LIBRARY_BYTES + block > memory.bytes and not on_cpu and config.structure != "blast":
+        block, offload = _offloaded(size, batch, itemsize, memory.bytes - LIBRARY_BYTES)
     least = max(LIBRARY_BYTES + max(block, head), least_bytes([size, size], length))
     advice = f"; it needs no GPU with {option('device', 'cpu')}" * (not on_cpu)
     memory.require(least, "compressing this model", advice)
     streams = 5 * 4 * -(-count // processes) * length * size.hidden
-    home = device if least + streams <= 0.9 * memory.bytes else HOST
+    home = device if least + streams <= 0.9 * memory.bytes and not offload else HOST
 
     sampling_in = partial(_sampling, model.config, size, -(-(count + held_out) // processes), length)
     taken = LIBRARY_BYTES + ends
@@ -243,4 +267,4 @@ def plan_conversion(model: Any, config: Config, memory: MemoryBudget, processes:
     # A block's gradients make way for its fitted layers.
     gradients = (size.blocks + 2) * count * length * size.hidden * itemsize
     scratch = int(max(gradients, fitted) + 2 * size.block_bytes + copied)
-    return Plan(count, output, scratch, held_out, length, least, home, sampling, seconds)
+    return Plan(count, output, scratch, held_out, length, least, home, sampling, seconds, offload)

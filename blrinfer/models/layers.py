@@ -8,6 +8,7 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -83,6 +84,12 @@ def resize(layer: Any, height: int, width: int) -> None:
 def free_parameter(parameter: Tensor) -> None:
     """Let go of a parameter's memory. It keeps its shape, and reads as zeros."""
     parameter.data = parameter.new_zeros(()).expand_as(parameter)
+
+
+def moved(tensor: Tensor, device: torch.device) -> Tensor:
+    """Return the tensor on that device. A matrix that was freed takes no memory there either."""
+    freed = tensor.dim() == 2 and not any(tensor.stride())
+    return tensor[:1, :1].to(device).as_strided(tensor.shape, (0, 0)) if freed else tensor.to(device)
 
 
 def named_tensors(module: nn.Module, prefix: str = "") -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ import blrinfer
 from blrinfer.converters.allocation.solver import allocate
 from blrinfer.converters.calibration.drift import corrected
 from blrinfer.converters.config import Config
+from blrinfer.converters.methods import whitening
 from blrinfer.converters.methods.packing import pack_fit
 from blrinfer.converters.methods.tlr import TLRFit, fit_together, rate_distortion
 from blrinfer.converters.tasks import LanguageModeling
@@ -106,3 +107,17 @@ def test_the_gradient_of_the_next_token_loss_is_autograds():
     torch.nn.functional.cross_entropy(logits[0, :-1], tokens[2, 1:], reduction="sum").backward()
     (gradient,) = LanguageModeling(Config(), None).loss_gradient([logits.detach()], tokens, 2)
     torch.testing.assert_close(gradient, logits.grad)
+
+
+@pytest.mark.parametrize("shift", [1e-5, -1e-3])  # the second is not definite, and takes a retry
+def test_a_wide_moment_is_factored_in_panels_as_well_as_whole(shift, monkeypatch):
+    torch.manual_seed(0)
+    rows = torch.randn(150, 203) * torch.logspace(-2, 2, 203)
+    (moment := rows.T @ rows).diagonal().mul_(1 + shift)
+    whole = whitening.cholesky(moment)
+    monkeypatch.setattr(whitening, "WIDE", 64)
+    lower, scales = whitening.cholesky(moment), moment.diagonal().double().sqrt()
+    assert lower.dtype == torch.float32 and torch.equal(lower, lower.tril())
+    assert ((lower.double() @ lower.double().T - whole @ whole.T) / scales / scales[:, None]).abs().max() < 2e-7
+    wanted = torch.cholesky_solve((right := rows[:5].T).double(), whole)
+    assert (whole.T @ (whitening.solve(moment, right) - wanted)).norm() < 1e-3 * (whole.T @ wanted).norm()

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import weakref
 from contextlib import contextmanager
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -19,10 +20,11 @@ from safetensors.torch import load_file
 
 import blrinfer
 from blrinfer.cli import main
-from blrinfer.converters import resources, resume
-from blrinfer.converters.config import Config
+from blrinfer.converters import job, resources, resume
+from blrinfer.converters.config import Config, Offload
 from blrinfer.distributed import SINGLE_PROCESS
 from blrinfer.models.checkpoint import save as writing
+from blrinfer.models.experts import split_experts
 from blrinfer.models.memory import MemoryBudget
 from blrinfer.models.tracing import Stop, watching
 from blrinfer.sizes import parse_size
@@ -206,6 +208,42 @@ def test_plan_for_a_model_larger_than_the_gpu(monkeypatch):
     assert plan.scratch_bytes < 50e9 and plan.home.type == "cpu"
     assert plan.sampling.resident < 32 and plan.sampling.length < 1024
     assert roomy.sampling == (32, 512, 67) and roomy.home.type == "cuda"
+
+
+@pytest.mark.parametrize(
+    ("shape", "gibibytes", "peak"), [("qwen3-14b", 11, 7.3), ("qwen3-30b-a3b", 11, 9.5), ("llama-3-70b", 22, 17.9)]
+)
+def test_wide_blocks_rest_on_the_host_only_if_they_must(shape, gibibytes, peak, monkeypatch):
+    def plan(gibibytes):
+        return resources.plan_conversion(
+            model, Config(1.0, bits=3), MemoryBudget(torch.device("cuda"), gibibytes * 2**30)
+        )
+
+    monkeypatch.setattr(resources, "bfloat16_pays", lambda *_: True)
+    sizes = json.loads((Path(__file__).parents[2] / "models" / f"{shape}.json").read_text()) | {"num_hidden_layers": 1}
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**sizes), dtype="bfloat16"
+        )
+        split_experts(model)
+    assert plan(78).offload is None and plan(gibibytes).offload
+    assert peak * 2**30 < plan(gibibytes).least_bytes  # the peak of live tensors in a run at a smaller scale
+    with pytest.raises(blrinfer.BlrinferError, match="of device memory"):
+        plan(peak)
+
+
+@pytest.mark.parametrize(("name", "bits"), [("llama", None), ("llama", 2), ("mixtral", 2)])
+def test_offloading_changes_no_weight_and_training_in_parts_little(name, bits, monkeypatch):
+    def converted(offload):
+        monkeypatch.setattr(
+            job, "plan_conversion", lambda *all: resources.plan_conversion(*all)._replace(offload=offload)
+        )
+        return blrinfer.compress(tiny.model(name), 0.6, bits=bits, **tiny.QUICK | {"samples": 64})
+
+    whole, offloaded, in_parts = map(converted, (None, Offload(10**9), Offload(20_000)))
+    assert torch.equal(tiny.logits(offloaded), tiny.logits(whole))
+    ours, theirs = (own.config.quantization_config.report["held_out"]["kl_divergence"] for own in (in_parts, whole))
+    assert ours != theirs and ours < 1.1 * theirs
 
 
 def test_sampling_takes_spare_memory_only_to_keep_its_texts_long(monkeypatch):

@@ -10,7 +10,7 @@ from blrinfer.converters.config import TRELLIS, Method
 from blrinfer.converters.methods.ldlq import distortion
 from blrinfer.converters.methods.rates import encoding
 from blrinfer.converters.methods.tlr import TLRFit
-from blrinfer.converters.methods.trellis import LayerEncoder, draft, input_scales, rotated_hessian
+from blrinfer.converters.methods.trellis import LayerEncoder, draft, input_scales, rotate_hessian
 from blrinfer.converters.methods.whitening import damped
 from blrinfer.converters.training.scales import in_float32
 from blrinfer.formats.grid import Grid, rotation_for
@@ -35,7 +35,7 @@ def encode(fit, ranks, bits, dtype=torch.bfloat16):
     """Return the weight and its loss."""
     fit.sweep(ranks)
     scales = input_scales([fit.weight], fit.hessian, rotation := rotation_for(*fit.tiling.widths), dtype)
-    hessian = rotated_hessian(fit.hessian, scales, rotation)
+    rotate_hessian(hessian := fit.hessian.clone(), scales, rotation)
     encoder = LayerEncoder(fit.weight, fit.weight, fit.fisher, hessian, scales, rotation, Method())
     error = in_float32(weight := encoder.encode(fit.tiling, draft(fit), bits)) - fit.target
     return weight, ((fit.fisher @ error) * (error @ fit.hessian)).sum().item()

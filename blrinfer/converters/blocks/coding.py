@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
+import torch
+
 from blrinfer.converters.allocation.budget import Share
 from blrinfer.converters.blocks.working import WorkingBlock
 from blrinfer.converters.methods.structures import damped_fisher, start_fit
-from blrinfer.converters.methods.trellis import LayerEncoder, draft, input_scales, rotated_hessian
+from blrinfer.converters.methods.trellis import LayerEncoder, draft, input_scales, rotate_hessian
 from blrinfer.converters.methods.whitening import damped
 from blrinfer.converters.training.scales import in_float32
 from blrinfer.formats.grid import rotation_for
@@ -13,6 +15,10 @@ from blrinfer.formats.tlr import Factors
 from blrinfer.formats.weight import Weight
 
 Drafts = dict[str, Sequence[Factors | None]]  # by layer, each tile's factors, or None for a dense one
+
+
+def drafts_on(device: torch.device, tiles: Sequence[Factors | None]) -> list[Factors | None]:
+    return [tile and Factors(*(factor.to(device) for factor in tile)) for tile in tiles]
 
 
 def _encode_group(work: WorkingBlock, shares: Mapping[str, Share], drafts: Drafts) -> dict[str, Weight]:
@@ -23,18 +29,20 @@ def _encode_group(work: WorkingBlock, shares: Mapping[str, Share], drafts: Draft
         if name not in drafts and share.truncates:
             fit = start_fit(config, adapter.hidden_size, targets[name], work.fishers[name], hessian)
             fit.settle(share.ranks, config.method.sweeps)
-            drafts[name], fitted[name] = draft(fit), fit.weight
+            drafts[name], fitted[name] = drafts_on(work.run.shelf, draft(fit)), fit.weight
             del fit
-    hessian = damped(hessian, config.method.hessian_damping)
+    hessian = damped(hessian, config.method.hessian_damping, work.run.device)
     tilings = {name: config.tiling(len(own), own.shape[1], adapter.hidden_size) for name, own in fitted.items()}
     rotation = rotation_for(*(width for tiling in tilings.values() for width in tiling.widths))
     scales = input_scales(list(fitted.values()), hessian, rotation, adapter.stored_dtype(work.index, names[0]))
-    hessian, top = rotated_hessian(hessian, scales, rotation), max(max(share.bits) for share in shares.values())
+    rotate_hessian(hessian, scales, rotation)
+    top = max(max(share.bits) for share in shares.values())
     for name, share in shares.items():
-        fisher = damped_fisher(config.method, work.fishers.pop(name).to(work.run.device))
+        fisher = damped_fisher(config.method, work.fishers.pop(name), work.run.device)
         encoder = LayerEncoder(targets.pop(name), fitted.pop(name), fisher, hessian, scales, rotation, config.method)
-        weights[name] = encoder.encode(tilings[name], drafts.pop(name, [None] * len(share.bits)), share.bits, top)
-        del encoder, fisher
+        factors = drafts_on(work.run.device, drafts.pop(name, [None] * len(share.bits)))
+        weights[name] = encoder.encode(tilings[name], factors, share.bits, top)
+        del encoder, fisher, factors
         work.set_weight(name, in_float32(weights[name]))
     return weights
 

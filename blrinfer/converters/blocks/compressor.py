@@ -5,7 +5,7 @@ import copy
 from torch import Tensor, nn
 
 from blrinfer.converters.allocation.budget import Budget
-from blrinfer.converters.blocks.coding import Drafts, encode_layers
+from blrinfer.converters.blocks.coding import Drafts, drafts_on, encode_layers
 from blrinfer.converters.blocks.working import WorkingBlock
 from blrinfer.converters.calibration.drift import Streams
 from blrinfer.converters.calibration.survey import BlockSurvey
@@ -17,7 +17,7 @@ from blrinfer.converters.methods.trellis import draft
 from blrinfer.converters.training.reconstruction import Reconstruction
 from blrinfer.errors import BlrinferError
 from blrinfer.formats.codecs import CODECS
-from blrinfer.models.layers import NEURON_ORDER, bias_of, free_parameter, set_dense, weight_of
+from blrinfer.models.layers import NEURON_ORDER, bias_of, set_dense, weight_of
 from blrinfer.models.linear import CompressedLinear
 from blrinfer.models.memory import HOST
 
@@ -40,7 +40,7 @@ class BlockCompressor:
         if self.coded:
             weights = encode_layers(work, self.coded, drafts)
             work.drop_teachers()
-            training.improve_scales(work.block, weights, sum(share.loss for share in self.shares.values()))
+            training.improve_scales(work.without(weights), weights, sum(share.loss for share in self.shares.values()))
             for name, weight in weights.items():
                 layers[name] = self._checked(
                     name, CompressedLinear(weight, self._bias(name, work.block.get_submodule(name)))
@@ -61,13 +61,11 @@ class BlockCompressor:
         work.drop_teachers()
         if not self.coded:
             work.hessians.clear()
-        for name in fits:
-            free_parameter(work.block.get_parameter(f"{name}.weight"))
-        training.improve(work.block, fits, self.loss)
+        training.improve(work.without(fits), fits, self.loss)
         for name in list(fits):
             (fit := fits.pop(name)).move(self.run.device)
             if name in self.coded:
-                drafts[name] = draft(fit)
+                drafts[name] = drafts_on(self.run.shelf, draft(fit))
             else:
                 layers[name] = self._pack(name, work.block.get_submodule(name), fit)
             if self.coded:
@@ -90,13 +88,16 @@ class BlockCompressor:
                 if (fisher := work.fishers.pop(name, None)) is not None and name in self.coded:
                     work.fishers[name] = fisher.to(HOST)
                 del fisher
+                if len(names) > 1:
+                    group[name].rest_on(self.run.shelf)
             return group
 
         for names in work.groups:
             for name, fit in self._fit_group(start(names)).items():
                 work.set_weight(name, fit.weight)
-                self.loss += fit.finish()
-                fit.move(HOST)
+                with fit.at_work():
+                    self.loss += fit.finish()
+                    fit.rest_on(HOST)
                 fits[name] = fit
         return fits
 
@@ -137,7 +138,11 @@ class BlockCompressor:
 
     def _bias(self, name: str, dense: nn.Module) -> Tensor | None:
         bias = bias_of(dense)
-        return None if bias is None else bias.to(self.run.adapter.stored_dtype(self.index, name), copy=True)
+        return (
+            None
+            if bias is None
+            else bias.to(self.run.device, self.run.adapter.stored_dtype(self.index, name), copy=True)
+        )
 
     def _checked(self, name: str, layer: nn.Module) -> nn.Module:
         if not all(parameter.isfinite().all() for parameter in layer.parameters()):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from blrinfer.converters.calibration.statistics import add_moment, row_scales, scaled
 from blrinfer.converters.context import Conversion
-from blrinfer.converters.methods.whitening import cholesky, damped
+from blrinfer.converters.methods.whitening import damped, solve
 from blrinfer.models.adapter import Stream
 from blrinfer.models.layers import shape_of
 from blrinfer.models.tracing import Stop, watching
@@ -89,4 +89,4 @@ def drift_moments(
 
 def corrected(weight: Tensor, hessian: Tensor, error: Tensor, damping: float) -> Tensor:
     """Return the weight [out, in] that best gives the wanted outputs from the real inputs."""
-    return weight + torch.cholesky_solve(error.double().T, cholesky(damped(hessian, damping))).T.float()
+    return weight + solve(damped(hessian, damping), error.T).T

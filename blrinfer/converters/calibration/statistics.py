@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from blrinfer.converters.context import Conversion
+from blrinfer.converters.methods.whitening import panel_size
 from blrinfer.distributed import ProcessGroup
 from blrinfer.models.adapter import Stream
 from blrinfer.models.layers import weight_of
@@ -21,20 +22,27 @@ from blrinfer.models.tracing import Wiring, differentiable, watching
 _PRIOR = 0.25  # of an average expert's tokens
 
 
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """Return `left @ right`, summed in float32."""
+    if left.dtype == torch.float32:
+        return left @ right
+    if left.is_cuda:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    # On a CPU this setting is the one way to a float32 sum. The operands are already rounded, so it loses nothing.
+    matmul: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    earlier, matmul.fp32_precision = matmul.fp32_precision, "bf16"
+    try:
+        return left.float() @ right.float()
+    finally:
+        matmul.fp32_precision = earlier
+
+
 def add_moment(total: Tensor, left: Tensor, right: Tensor, dtype: torch.dtype) -> None:
     """Add `left.T @ right` over all rows to a float32 total, from operands rounded to `dtype`."""
     left, right = (side.detach().reshape(-1, side.shape[-1]).to(dtype) for side in (left, right))
     with torch.autocast(left.device.type, enabled=False):  # a moment rounded to 16 bits is not definite
-        if dtype == torch.float32 or left.is_cuda:
-            total += left.T @ right if dtype == torch.float32 else torch.mm(left.T, right, out_dtype=torch.float32)
-            return
-        # On a CPU this setting is the one way to a float32 sum. The operands are already rounded, so it loses nothing.
-        matmul: Any = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-        earlier, matmul.fp32_precision = matmul.fp32_precision, "bf16"
-        try:
-            total += left.float().T @ right.float()
-        finally:
-            matmul.fp32_precision = earlier
+        for rows, own in zip(total.split(step := panel_size(len(total))), left.T.split(step), strict=True):
+            rows += _product(own, right)
 
 
 def row_scales(run: Conversion, gradient: Stream, ids: range) -> Tensor | None:
@@ -110,6 +118,13 @@ class Statistics:
         for first, *others in self._groups:
             self.hessians |= dict.fromkeys(others, self.hessians[first].div_(max(1e-12, shares[first])))
 
+    def move(self, device: torch.device) -> None:
+        """Move the moments to a device. Layers that share a Hessian go on doing so."""
+        for name, fisher in self.fishers.items():
+            self.fishers[name] = fisher.to(device)
+        for group in self._groups:
+            self.hessians |= dict.fromkeys(group, self.hessians[group[0]].to(device))
+
 
 def count_rows(run: Conversion, stream: Stream) -> int:
     """Return the number of hidden states in a stream, over all processes."""
@@ -121,7 +136,7 @@ def block_statistics(
 ) -> tuple[Statistics, Stream]:
     """Return a block's statistics and the gradient at its input, from its input and the gradient at its output.
 
-    Without `hessians`, only experts get those. Without calibration there are no statistics at all.
+    Without `hessians`, only experts get those. Without calibration there are none at all. They rest on the run's shelf.
     """
     if not run.config.calibrates:
         return Statistics({}, [], run.compute_dtype), []
@@ -138,4 +153,5 @@ def block_statistics(
 
     input_gradient = run.adapter.stream(backward(*batch) for batch in run.adapter.batches(*streams))
     statistics.reduce(run.processes, count_rows(run, streams[1]), wiring.experts)
+    statistics.move(run.shelf)
     return statistics, input_gradient

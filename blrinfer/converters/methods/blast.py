@@ -7,7 +7,7 @@ from torch import Tensor
 
 from blrinfer.converters.allocation.solver import DENSE, Options
 from blrinfer.converters.methods.tlr import TLRFit, rate_distortion
-from blrinfer.converters.methods.whitening import Root, cholesky, damped, spectrum, tile_whiteners, truncate
+from blrinfer.converters.methods.whitening import Root, damped, solve, spectrum, tile_whiteners, truncate
 from blrinfer.formats.blast import Blast, BlastLayout
 from blrinfer.formats.codecs import Codec
 from blrinfer.formats.grid import Grid, Tiling
@@ -23,7 +23,7 @@ def _equal_parts(length: int, most: int) -> tuple[int, ...]:
 
 
 def _solved(gram: Tensor, pull: Tensor) -> Tensor:
-    return torch.cholesky_solve(pull.double(), cholesky(damped(gram, _RIDGE))).float()
+    return solve(damped(gram, _RIDGE), pull)
 
 
 def _refit_inner(matrix: Blast, error: Tensor, fisher: Tensor, hessian: Tensor, roots: Sequence[Root]) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from blrinfer.converters.methods.whitening import cholesky
+from blrinfer.converters.methods.whitening import cholesky, panel_size
 from blrinfer.formats.trellis import BLOCK, levels
 from blrinfer.kernels.viterbi.search import search
 
@@ -60,8 +60,9 @@ class _Side:
 
     def feedback(self) -> Tensor:
         """Return `unit.T` as [blocks, BLOCK, channels]: what each block takes on of the errors of the others."""
-        root = vars(self).pop("_root").T.reshape(len(self.blocks), BLOCK, -1)
-        return torch.linalg.solve_triangular(self.roots.mT, root, upper=True).contiguous()
+        unit = vars(self).pop("_root").T.reshape(len(self.blocks), BLOCK, -1)
+        unit = torch.linalg.solve_triangular(self.roots.mT, unit, upper=True)
+        return unit.contiguous()
 
 
 def _variances_to_cover(variances: Tensor, costs: Tensor) -> Tensor:
@@ -80,7 +81,10 @@ def _noise_gains(feedback: Tensor) -> Tensor:
     feedback's own coefficients are huge and cancel, so their squares would overstate this many times.
     """
     unit = feedback.flatten(0, 1)
-    return torch.linalg.solve_triangular(unit, torch.eye(len(unit), device=unit.device), upper=True).square_()
+    inverse = torch.eye(len(unit), device=unit.device)
+    for columns in inverse.split(panel_size(len(unit)), 1):
+        columns.copy_(torch.linalg.solve_triangular(unit, columns, upper=True))
+    return inverse.square_()
 
 
 def _row_variances(own: Tensor, above: Tensor, along: Tensor, distortions: Tensor) -> Tensor:
@@ -156,7 +160,8 @@ def quantize_matrix(
 
     # The columns now go in reverse, so that a diagonal's rows and columns are both slices.
     reverse = _by_blocks(torch.arange(wide, device=device).flip(0))
-    target, along, roots = target[:, reverse], along.flip(0)[..., reverse], columns.roots.flip(0)
+    target, along, roots = target[:, reverse], along.flip(0), columns.roots.flip(0)
+    along = along[..., reverse]
     bits, best = bits[rows.blocks[:, None], columns.blocks.flip(0)], None
     for _ in range(_MOST_SEARCHES):
         scales = (variances.sqrt() * gains / table.square().mean().sqrt()).to(dtype).float()

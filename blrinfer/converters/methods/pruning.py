@@ -81,7 +81,8 @@ def sorted_mlps(
         height, neurons = (weight := weight_of(block.get_submodule(consumer))).shape
         heights = {shape_of(block.get_submodule(name))[0] for name in producers}
         if not others and neurons > height and heights <= {neurons, 2 * neurons} and neurons % shards == 0:
-            importance = hessians[consumer].diagonal() * (weight * (fishers[consumer] @ weight)).sum(0)
+            energies, fisher = hessians[consumer].diagonal().to(weight.device), fishers[consumer].to(weight.device)
+            importance = energies * (weight * (fisher @ weight)).sum(0)
             order = importance.argsort(descending=True, stable=True).cpu()
             yield NeuronOrder(producers, consumer, order[_dealt(neurons, shards)], neurons, shards)
 
@@ -94,10 +95,10 @@ class PrunedConsumer:
         if shards > 1:
             by_importance = _dealt(len(hessian), shards).argsort().to(weight.device)
             weight, hessian = weight[:, by_importance], submatrix(hessian, by_importance)
-        self._root = cholesky(damped(hessian, method.hessian_damping)).float()
+        self._root = cholesky(damped(hessian, method.hessian_damping, weight.device)).float()
         # Column j is what neuron j adds to the output that the neurons before it cannot.
         self._whitened = weight @ self._root
-        weighted = damped(fisher, method.fisher_damping) @ self._whitened
+        weighted = damped(fisher, method.fisher_damping, weight.device) @ self._whitened
         self._losses = (self._whitened * weighted).sum(0) * method.pruning_penalty
 
     def weight(self, count: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Fitting a layer's tiles by block coordinate descent. Each step is a truncated SVD in whitened coordinates."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 
@@ -78,6 +79,25 @@ class TLRFit(TiledWeight):
         super().__init__(tiling, whiteners, [None] * len(whiteners), target.clone())
         self.target, self.fisher, self.hessian, self.pivoted, self.most = target, fisher, hessian, pivoted, most
         self.values = [0] * len(whiteners)  # what each tile may store, or each set of tiles that take one rank
+        self.device = self.shelf = target.device
+
+    def move(self, device: torch.device) -> None:
+        super().move(device)
+        if hasattr(self, "target") and self.blast is None:
+            self.target, self.fisher, self.hessian = (
+                own.to(device) for own in (self.target, self.fisher, self.hessian)
+            )
+
+    def rest_on(self, shelf: torch.device) -> None:
+        """Keep the fit on another device from now on, but for the time that it is `at_work`."""
+        self.shelf = shelf
+        self.move(shelf)
+
+    @contextmanager
+    def at_work(self) -> Iterator[None]:
+        self.move(self.device)
+        yield
+        self.move(self.shelf)
 
     @property
     def coupled(self) -> bool:
@@ -120,8 +140,9 @@ class TLRFit(TiledWeight):
 
     def settle(self, ranks: Sequence[int], sweeps: int) -> None:
         """Fit the tiles at ranks that do not change."""
-        for _ in range(sweeps if self.coupled else 1):
-            self.sweep(ranks)
+        with self.at_work():
+            for _ in range(sweeps if self.coupled else 1):
+                self.sweep(ranks)
 
     def loss(self) -> float:
         error = self.target - self.weight
@@ -168,13 +189,18 @@ def fit_together(fits: Sequence[TLRFit], ranks: Sequence[int], budget: float, sw
 
     The statistics couple a layer's tiles, so ranks are chosen anew between sweeps. They rest for the last third.
     """
+
+    def options(fit: TLRFit, ranks: Sequence[int] | None) -> list[Options]:
+        with fit.at_work():
+            return fit.options(fit.spectra() if ranks is None else fit.sweep(ranks), fit.codec)
+
     if not any(fit.coupled for fit in fits):
-        ranks, sweeps = allocate([fit.options(fit.spectra(), fit.codec)[0] for fit in fits], budget).ranks, 1
+        ranks, sweeps = allocate([options(fit, None)[0] for fit in fits], budget).ranks, 1
     for sweep in range(sweeps):
         found: list[Options] = []
         for fit in fits:
             own = ranks[len(found) :][: len(fit.values)]
-            tiles = fit.options(fit.sweep(own), fit.codec)
+            tiles = options(fit, own)
             fit.values = [int(tile.values[tile.ranks.index(rank)]) for tile, rank in zip(tiles, own, strict=True)]
             found += tiles
         allocation = allocate(found, budget)
@@ -187,11 +213,19 @@ def one_tile_if_better(fit: TLRFit, multiplier: float) -> TLRFit:
     """Return the layer as one tile if that stores no more and has a lower Lagrangian cost, and else as it is."""
     if len(fit.whiteners) == 1 or fit.is_dense:
         return fit
+    with fit.at_work():
+        (better := _as_one_tile(fit, multiplier) or fit).rest_on(fit.shelf)
+    return better
+
+
+def _as_one_tile(fit: TLRFit, multiplier: float) -> TLRFit | None:
+    cost = fit.loss() + fit.quantization_loss() + multiplier * sum(fit.values)
+    TiledWeight.move(fit, fit.shelf)  # its tiles make room
     whole = TLRFit(fit.target, fit.fisher, fit.hessian, Grid().over(*fit.target.shape), fit.pivoted, fit.most)
     (tile,) = whole.options(whole.spectra(), fit.codec)
     costs = torch.where(tile.values <= sum(fit.values), tile.losses + multiplier * tile.values, torch.inf)
-    if costs.min() >= fit.loss() + fit.quantization_loss() + multiplier * sum(fit.values):
-        return fit
+    if costs.min() >= cost:
+        return None
     whole.sweep([tile.ranks[best := int(costs.argmin())]])
     whole.values, whole.codec = [int(tile.values[best])], fit.codec
     return whole

@@ -12,7 +12,7 @@ from blrinfer.converters.config import Method
 from blrinfer.converters.methods.ldlq import Coded, quantize_matrix
 from blrinfer.converters.methods.quantization import incoherent_factors
 from blrinfer.converters.methods.tlr import TiledWeight
-from blrinfer.converters.methods.whitening import cholesky
+from blrinfer.converters.methods.whitening import panel_size, solve
 from blrinfer.formats.grid import Tiling
 from blrinfer.formats.layout import round_up
 from blrinfer.formats.rotated import RotatedLayout, rotate
@@ -50,7 +50,7 @@ def draft(layer: TiledWeight) -> list[Factors | None]:
 
 def _solve(moment: Tensor, right: Tensor) -> Tensor:
     (moment := moment.clone()).diagonal().mul_(1 + 1e-6).add_(1e-9 * moment.diagonal().mean() + 1e-30)
-    return torch.cholesky_solve(right.double(), cholesky(moment)).float()
+    return solve(moment, right)
 
 
 class LayerEncoder:
@@ -94,8 +94,8 @@ class LayerEncoder:
         """Return the best values for some rows while the others stay as they are, and their Fisher matrix."""
         if len(rows) == len(self.fisher):
             return self.target, self.fisher
-        own = (fisher := self.fisher[rows])[:, rows]
-        return self.current[rows] + _solve(own, fisher @ (self.target - self.current)), own
+        pull, own = self.fisher[rows] @ (self.target - self.current), self.fisher[rows[:, None], rows]
+        return self.current[rows] + _solve(own, pull), own
 
     def _outer(self, tiles: Sequence[Sequence[Tile]], bits: dict[Tile, int], inners: dict[Tile, Coded]) -> Coded:
         """Fit and code the outer factors of one tile row, or of several that are all dense."""
@@ -112,9 +112,11 @@ class LayerEncoder:
             )
 
         (target, left), right = self._aim(rows), reduced(across := reduced(self.hessian).T)
-        if any(tile.kind != "dense" for tile in tiles[0]):
-            target = _solve(right, across @ target.T).T
+        pull = across @ target.T if any(tile.kind != "dense" for tile in tiles[0]) else None
         del across
+        if pull is not None:
+            target = _solve(right, pull).T
+        del pull
         table = torch.cat(
             [
                 torch.tensor([bits[tile] for tile in row for _ in range(_blocks(tile.rank))]).expand(
@@ -169,11 +171,11 @@ class LayerEncoder:
         )
 
 
-def rotated_hessian(hessian: Tensor, scales: Tensor, rotation: int) -> Tensor:
-    """Return the Hessian of the scaled and rotated inputs."""
-    for _ in range(2):
-        hessian = rotate(hessian.T * scales.float(), rotation)
-    return hessian
+def rotate_hessian(hessian: Tensor, scales: Tensor, rotation: int) -> None:
+    """Turn a Hessian, in place, into that of the scaled and rotated inputs."""
+    for side in (hessian.T, hessian):
+        for rows in side.split(panel_size(len(hessian))):
+            rows.copy_(rotate(rows * scales.float(), rotation))
 
 
 def _span(tile: Tile) -> tuple[slice, slice]:

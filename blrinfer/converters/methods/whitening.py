@@ -13,36 +13,70 @@ from torch import Tensor
 
 from blrinfer.errors import BlrinferError
 from blrinfer.formats.grid import Tiling
+from blrinfer.formats.layout import round_up
 from blrinfer.formats.tlr import Factors
 
 # Up to this size a host decomposes a matrix faster than a GPU, which spends its time on launches.
 _HOST_SIZE = 768
 _COLUMNS_AT_ONCE = 256  # at the least. A whole inverse in float64 would be the converter's peak of memory
+WIDE = 2**13  # channels. A larger moment is too large to copy freely, so it is worked on in panels
+_PANELS = 16
 
 
-def damped(moment: Tensor, share: float) -> Tensor:
-    """Return the moment plus a share of its median diagonal, which makes it positive definite.
+def panel_size(channels: int) -> int:
+    """Return how many rows of a moment to work on at once."""
+    return channels if channels <= WIDE else round_up(channels // _PANELS, 8)
+
+
+def damped(moment: Tensor, share: float, device: torch.device | None = None) -> Tensor:
+    """Return the moment, on that device, plus a share of its median diagonal, which makes it positive definite.
 
     The median ignores outlier channels. Each channel also gets a trace of its own size, against the
     rounding errors of the sum, and the floor serves moments that are mostly or wholly zero.
     """
-    diagonal = moment.diagonal()
+    diagonal = (result := moment.to(device or moment.device, copy=True)).diagonal()
     floor = torch.maximum(diagonal.median(), 1e-4 * diagonal.mean()).clamp_min(1e-20)
-    result = moment.clone()
-    result.diagonal().add_(share * floor + 1e-5 * diagonal)
+    diagonal.add_(share * floor + 1e-5 * diagonal)
     return result
 
 
-def cholesky(moment: Tensor) -> Tensor:
-    """Return the lower factor, in float64."""
-    diagonal, moment = moment.diagonal(), moment.to(torch.float64, copy=True)
-    for extra in (0.0, 1e-4, 1e-2):
-        moment.diagonal().copy_(diagonal).mul_(1 + extra)
+def _factored(moment: Tensor, extra: float) -> Tensor | None:
+    """Return the lower factor once the diagonal has grown by a share, or None if there is none. It looks left."""
+    step = panel_size(len(moment))
+    if step == len(moment):
+        (moment := moment.to(torch.float64, copy=True)).diagonal().mul_(1 + extra)
         root, failed = torch.linalg.cholesky_ex(moment)
-        if not failed:
+        return None if failed else root
+    root = moment.new_zeros(moment.shape)
+    for start in range(0, len(moment), step):
+        own = slice(start, start + step)
+        (panel := moment[start:, own].to(torch.float64, copy=True)).diagonal().mul_(1 + extra)
+        for before in range(0, start, step):
+            done = root[start:, before : before + step].double()
+            panel.addmm_(done, done[:step].T, alpha=-1)
+        root[own, own], failed = corner = torch.linalg.cholesky_ex(panel[:step])
+        if failed:
+            return None
+        root[own.stop :, own] = torch.linalg.solve_triangular(corner[0].T, panel[step:], upper=True, left=False)
+    return root
+
+
+def cholesky(moment: Tensor) -> Tensor:
+    """Return the lower factor, computed in float64.
+
+    That of a wide moment is stored in the moment's type, which loses about as much as the moment's own rounding did.
+    """
+    for extra in (0.0, 1e-4, 1e-2):
+        if (root := _factored(moment, extra)) is not None:
             return root
-        del root
     raise BlrinferError("the calibration statistics are not positive definite")
+
+
+def solve(moment: Tensor, right: Tensor) -> Tensor:
+    """Return `inverse(moment) @ right` in float32. torch's `cholesky_solve` would copy the factor."""
+    lower = cholesky(moment)
+    half = torch.linalg.solve_triangular(lower, right.to(lower.dtype), upper=False)
+    return torch.linalg.solve_triangular(lower.T, half, upper=True).float()
 
 
 class Root(NamedTuple):
@@ -56,7 +90,7 @@ class Root(NamedTuple):
         lower = cholesky(moment)
         inverse = torch.eye(len(lower), device=lower.device)
         for columns in inverse.split(max(_COLUMNS_AT_ONCE, len(lower) // 8), 1):
-            columns.copy_(torch.linalg.solve_triangular(lower, columns.double(), upper=False))
+            columns.copy_(torch.linalg.solve_triangular(lower, columns.to(lower.dtype), upper=False))
         return cls(lower.float(), inverse)
 
     def to(self, device: torch.device) -> "Root":

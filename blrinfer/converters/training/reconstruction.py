@@ -24,7 +24,7 @@ from blrinfer.converters.training.scales import TrainableScales
 from blrinfer.errors import BlrinferError
 from blrinfer.formats.weight import Weight
 from blrinfer.models.adapter import Stream
-from blrinfer.models.layers import as_stored
+from blrinfer.models.layers import as_stored, bias_of, free_parameter, set_dense
 
 _TOKENS_A_STEP = 4096
 _TOKENS_TO_VALIDATE = 8192
@@ -47,6 +47,16 @@ def _output_metric(run: Conversion, gradient: Stream) -> Tensor:
     return Root.of(damped(fisher, method.fisher_damping)).lower
 
 
+def _parts(fits: Mapping[str, TLRFit], most: float) -> list[dict[str, TLRFit]]:
+    """Divide the layers, in their order, into parts of at most that many weights, which are trained in turn."""
+    parts, count = [dict[str, TLRFit]()], 0
+    for name, fit in fits.items():
+        if (count := count + fit.weight.numel()) > most and parts[-1]:
+            parts, count = [*parts, {}], fit.weight.numel()
+        parts[-1][name] = fit
+    return parts
+
+
 class Reconstruction:
     """One block's training problem. `gradient` is the loss's at its output, and its layers see `tokens` rows."""
 
@@ -66,7 +76,14 @@ class Reconstruction:
                 raise BlrinferError("the processes' fits differ; give them all one kind of device, and one torch")
         mean_error = expected_loss / sum(fit.weight.numel() for fit in fits.values())
         rate = run.config.method.reconstruction_rate * math.sqrt(mean_error)
-        self._train(block, TrainableTiles(fits, run.device, run.compute_dtype), mean_error, rate, self.epochs)
+        most = min(processes.all_gather(run.offload.most_trained if run.offload else math.inf))
+        for part in _parts(fits, most):
+            for name in fits.keys() - part.keys():
+                layer = block.get_submodule(name)
+                set_dense(layer, fits[name].weight.to(run.device).to(run.compute_dtype), bias_of(layer))
+            for name in part:
+                free_parameter(block.get_parameter(f"{name}.weight"))
+            self._train(block, TrainableTiles(part, run.device, run.compute_dtype), mean_error, rate, self.epochs)
 
     def improve_scales(self, block: nn.Module, weights: Mapping[str, Weight], expected_loss: float) -> None:
         """Improve the scales of trellis-coded weights in place, if training lowers the loss."""

@@ -19,6 +19,7 @@ from blrinfer.models.layers import (
     copy_module,
     dense_layers,
     free_parameter,
+    moved,
     shape_of,
     target_layers,
     target_towers,
@@ -113,8 +114,9 @@ class ModelAdapter:
         """Read a block of the source, or of that model. Its parameters may be replaced, but not written to."""
         return (model or self.source).block(index, self.device, self._dtype).requires_grad_(False)
 
-    def copy(self, block: nn.Module) -> nn.Module:
-        return copy_module(block, shared=self.source.config)
+    def copy(self, block: nn.Module, device: torch.device | None = None) -> nn.Module:
+        """Return a copy, which shares the tensors that are on that device already."""
+        return copy_module(block, lambda _, tensor: moved(tensor, device or tensor.device), shared=self.source.config)
 
     def wiring(self, index: int, block: nn.Module, stream: Stream, wanted: Callable[[str], bool]) -> Wiring:
         """Trace a block on the first sample. Layers that share a weight, or whose name is not `wanted`, stay out."""
