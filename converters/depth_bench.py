@@ -1,6 +1,7 @@
-"""Peak memory and time against depth, for a Llama with random weights. Each run is a process of its own.
+"""Peak memory and time against depth, for a model with random weights. Each run is a process of its own.
 
 python converters/depth_bench.py --blocks 2,20 --hidden 2048 --mlp 8192 -- --max-gpu-memory 4GiB
+python converters/depth_bench.py --blocks 1 --shape models/qwen3-14b.json -- --bits 3 --max-gpu-memory 11GiB
 
 Flags after `--` go to `blrinfer compress`.
 """
@@ -30,9 +31,12 @@ def write_model(args: argparse.Namespace, blocks: int, folder: Path) -> None:
     sizes = {"hidden_size": args.hidden, "intermediate_size": args.mlp, "vocab_size": args.vocabulary}
     config = transformers.LlamaConfig(**sizes, num_hidden_layers=blocks, num_key_value_heads=8)
     config.tie_word_embeddings = args.tied
+    if args.shape:
+        config = transformers.AutoConfig.for_model(**json.loads(args.shape.read_text()) | {"num_hidden_layers": blocks})
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    one_word_tokenizer().save_pretrained(folder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(args.tokenizer) if args.tokenizer else one_word_tokenizer()
+    tokenizer.save_pretrained(folder)
 
 
 def measure(folder: Path, flags: list[str]) -> dict[str, Any]:
@@ -57,6 +61,8 @@ def main() -> None:
     parser.add_argument("--mlp", type=int, default=1792)
     parser.add_argument("--vocabulary", type=int, default=4096)
     parser.add_argument("--tied", action="store_true", help="one matrix for the embeddings and the head")
+    parser.add_argument("--shape", type=Path, help="a config in place of those sizes")
+    parser.add_argument("--tokenizer", help="of any model with no more tokens, to read a --calibration text with")
     parser.add_argument("flags", nargs="*")
     args = parser.parse_args()
     for blocks in map(int, args.blocks.split(",")):
