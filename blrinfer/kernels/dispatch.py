@@ -277,6 +277,18 @@ def _route(plan: Plan, tokens: int, backend: str, device: torch.device, dtype: t
     return _after_rotating(plan, _after_decoding(request, route) if plan.encoded else route)
 
 
+@lru_cache(maxsize=2**12)
+def _decoders(plan: Plan, backend: str, device: torch.device, dtype: torch.dtype) -> list[Callable[..., Tensor]]:
+    request = request_for(plan, 1, backend if plan.layout.values else "torch", Variant(device, dtype, False))
+    return [_decoder(request, number) for number in range(len(plan.factor_shapes))]
+
+
+def decoded_factors(plan: Plan, tensors: Sequence[Tensor], table: Tensor, dtype: torch.dtype) -> list[Tensor]:
+    """Decode a layer's factors as a call does, with no gradient. A flat one may end in padding."""
+    decoders, stored = _decoders(plan, requested_backend(), table.device, dtype), list(map(vector_ready, tensors))
+    return [decode(own, table) for decode, own in zip(decoders, plan.by_factor(stored), strict=True)]
+
+
 def _reasons(request: Request) -> str:
     """Return why each kernel that the back end allows declines the layer or one of its stages."""
     stages = [request._replace(number=number) for number in range(len(request.plan.stages))]

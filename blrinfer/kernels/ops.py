@@ -16,7 +16,7 @@ from blrinfer.formats.blast import BlastLayout
 from blrinfer.formats.rotated import rotate
 from blrinfer.kernels import reference
 from blrinfer.kernels.blast import layer as blast
-from blrinfer.kernels.dispatch import Route, route_for
+from blrinfer.kernels.dispatch import Route, decoded_factors, route_for
 from blrinfer.kernels.launch import vector_ready
 from blrinfer.kernels.plan import RUN_TOKENS, Plan, plan_for
 
@@ -100,7 +100,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     ctx.key = inputs[-1]
 
 
-def _backward(ctx: Any, grad: Tensor, needs: Sequence[Any] | None = None) -> tuple[Any, ...]:
+def _backward(
+    ctx: Any, grad: Tensor, needs: Sequence[Any] | None = None, table: Tensor | None = None
+) -> tuple[Any, ...]:
     """Return the gradients. Factors are decoded and intermediates computed again, since they can be large to keep."""
     (x, *tensors), plan = ctx.saved_tensors, plan_for(ctx.key)
     for_x, for_tensors, for_bias = needs or ctx.needs_input_grad[:3]
@@ -108,22 +110,33 @@ def _backward(ctx: Any, grad: Tensor, needs: Sequence[Any] | None = None) -> tup
     if plan.rotation:
         (*tensors, scales), (*for_tensors, for_scales) = tensors, for_tensors
         rotated = rotate(rows * scales, plan.rotation)
-        x_grad, grads = _gradients(plan, rotated, tensors, grad, for_x or for_scales, for_tensors)
+        x_grad, grads = _gradients(plan, rotated, tensors, grad, for_x or for_scales, for_tensors, table)
         if for_x or for_scales:
             x_grad = rotate(x_grad, plan.rotation)
         grads.append((x_grad * rows).sum(0) if for_scales else None)
         x_grad = x_grad * scales if for_x else None
     else:
-        x_grad, grads = _gradients(plan, rows, tensors, grad, for_x, for_tensors)
+        x_grad, grads = _gradients(plan, rows, tensors, grad, for_x, for_tensors, table)
     return x_grad.reshape(x.shape) if for_x else None, grads, grad.sum(0) if for_bias else None, None, None
 
 
 def _gradients(
-    plan: Plan, x: Tensor, tensors: list[Tensor], grad: Tensor, for_x: bool, for_tensors: Sequence[bool]
+    plan: Plan,
+    x: Tensor,
+    tensors: list[Tensor],
+    grad: Tensor,
+    for_x: bool,
+    for_tensors: Sequence[bool],
+    table: Tensor | None,
 ) -> tuple[Any, list[Tensor | None]]:
-    """Return the gradients of the stages' input [tokens, in] and of the coded factors' tensors."""
+    """Return the gradients of the stages' input [tokens, in] and of the coded factors' tensors.
+
+    With the layer's `table`, factors that are frozen, as under a LoRA adapter, are decoded by the kernels.
+    """
     factors, wanted = tensors, for_tensors
-    if plan.encoded:
+    if plan.encoded and table is not None and not any(for_tensors):
+        wanted = [False] * len(factors := decoded_factors(plan, tensors, table, x.dtype))
+    elif plan.encoded:
         with torch.enable_grad():
             # A view takes the gradient in place of a parameter, whose hooks would otherwise run twice.
             tensors = [t.view_as(t) if own else t.detach() for t, own in zip(tensors, for_tensors, strict=True)]
@@ -149,12 +162,13 @@ class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, table: Tensor, key: str, *tensors: Tensor) -> Tensor:
         _save(ctx, inputs := (x, list(tensors), bias, table, key), output := _operator(*inputs))
+        ctx.table = table
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         for_x, for_bias, _, _, *for_tensors = ctx.needs_input_grad
-        x_grad, grads, *others = _backward(ctx, grad, (for_x, for_tensors, for_bias))
+        x_grad, grads, *others = _backward(ctx, grad, (for_x, for_tensors, for_bias), ctx.table)
         return x_grad, *others, *grads
 
 
