@@ -7,12 +7,12 @@ from blrinfer.kernels import tuning
 from blrinfer.kernels.dispatch import KERNELS, Route, bind
 from blrinfer.kernels.launch import Variant
 from blrinfer.kernels.plan import Plan
-from blrinfer.kernels.trellis.tuning import StripConfig, WarpgroupConfig
+from blrinfer.kernels.trellis.tuning import StripConfig, UnpackedConfig, WarpgroupConfig
 from blrinfer.kernels.tuning import HopperConfig, MonarchConfig, PortableConfig, Request, StepConfig
 
 _ON_FLOATS = {StepConfig: "step", PortableConfig: "portable", HopperConfig: "hopper", MonarchConfig: "fused-monarch"}
 _ON_CODES = {StepConfig: "step-on-codes", PortableConfig: "portable-on-codes", HopperConfig: "fp8"}
-_ON_TRELLISES = {StripConfig: "trellis", WarpgroupConfig: "trellis-hopper"}
+_ON_TRELLISES = {StripConfig: "trellis", UnpackedConfig: "trellis", WarpgroupConfig: "trellis-hopper"}
 
 
 def route_with(

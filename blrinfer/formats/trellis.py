@@ -26,7 +26,7 @@ BLOCK = 16
 BITS = range(1, 7)
 STATE_BITS = range(8, 17)
 ACTIVATIONS = ("float", "int8")
-FLOAT_TOKENS = 64  # a call of no more than these never rounds its activations
+FLOAT_TOKENS = 32  # a call of no more than these never rounds its activations
 
 _CPU_CHUNK, _GPU_CHUNK = 2**18, 2**22  # values decoded at a time, which bounds the temporaries
 

@@ -38,6 +38,7 @@ class Segment(NamedTuple):
     bits: int
     source: int  # the first column that is read
     rescales: int  # 1 if the sums so far are in the input's step, and must be brought to the band's
+    levels: int = 0  # where its matrix starts, if the factor is unpacked. The rows are padded as the source is
 
 
 class Span(NamedTuple):
@@ -55,6 +56,7 @@ class Bands(NamedTuple):
     rows: tuple[int, ...]
     depths: tuple[int, ...]
     granule: int  # the largest power of two, up to 8, that divides each band's rows and target
+    levels: int  # how many all segments have
 
     def strips(self, height: int) -> int:
         return sum(-(-rows // height) for rows in self.rows)
@@ -92,9 +94,14 @@ def _segment(panel: Panel, source: int, rescales: bool = False) -> Segment:
 
 def _place_bands(bands: list[tuple[Band, list[Segment]]], table: list[int]) -> Bands:
     by_depth = sorted(((sum(s.depth for s in own), band, own) for band, own in bands), key=lambda entry: -entry[0])
-    placed = [band._replace(segments_at=_append(table, own), segments=len(own)) for _, band, own in by_depth]
+    placed, levels = [], 0
+    for _, band, own in by_depth:
+        *starts, levels = accumulate((band.used_rows * round_up(s.depth, PADDING) for s in own), initial=levels)
+        at = _append(table, (segment._replace(levels=start) for segment, start in zip(own, starts, strict=True)))
+        placed.append(band._replace(segments_at=at, segments=len(own)))
     granule = math.gcd(8, *(size for band in placed for size in (band.rows, band.target)))
-    return Bands(_append(table, placed), tuple(band.rows for band in placed), tuple(e[0] for e in by_depth), granule)
+    rows, depths = tuple(band.rows for band in placed), tuple(entry[0] for entry in by_depth)
+    return Bands(_append(table, placed), rows, depths, granule, levels)
 
 
 def place_schedule(layout: RotatedLayout, outer: TrellisFactor, inner: TrellisFactor, table: list[int]) -> Schedule:

@@ -9,6 +9,7 @@ import torch
 import blrinfer
 from blrinfer.formats.blast import BlastLayout
 from blrinfer.formats.grid import Grid
+from blrinfer.formats.trellis import Trellis
 from blrinfer.kernels import backends, dispatch, tuning
 from blrinfer.kernels.backends import Card
 from blrinfer.kernels.gemm import program
@@ -199,6 +200,36 @@ def test_a_trellis_unpacks_in_one_launch_that_stores_whole_vectors(name, capabil
     dispatch._decoder(case.request(1, capability == 90), 0)(case.weight.stored[0], case.table)
     (kernel,) = built
     assert name == "odd" or ("st.global.v4" in kernel.asm["ptx"] and not kernel.metadata.shared)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "capability", "activations"),
+    [(1, 80, "int8"), (16, 86, "int8"), (64, 89, "int8"), (256, 86, "int8"), (256, 86, "float"), (1, 90, "float")],
+)
+def test_trellis_products_load_vectors_and_fit_a_small_card(tokens, capability, activations, monkeypatch):
+    built = trellis_kernels(monkeypatch, tokens, capability, activations)
+    assert ("write_levels" in built) == (tokens > 128)
+    product = built["unpacked_product" if tokens > 128 else "trellis_product"].asm["ptx"]
+    assert ("s32.s8.s8" in product) == (activations == "int8" and tokens > 32)
+    assert ("griddepcontrol" in product) == (capability == 90)
+    assert "cp.async.cg" in product if tokens > 128 else "ld.global.v4" in product
+    assert tokens <= 128 or "st.global.b32" not in built["write_levels"].asm["ptx"]
+    assert max(kernel.metadata.shared for kernel in built.values()) <= SMALL_CARD_SHARED_BYTES
+
+
+def test_the_trellis_product_on_hopper_waits_once_in_a_step(monkeypatch):
+    kernel = trellis_kernels(monkeypatch, 64, 90, "int8")["trellis_product_on_hopper"]
+    assert kernel.metadata.shared <= HOPPER_SHARED_BYTES
+    assert 0 < kernel.asm["sass"].count("WARPGROUP.DEPBAR") == kernel.asm["sass"].count("IGMMA") / 4
+
+
+def trellis_kernels(monkeypatch, tokens, capability, activations):
+    built = compile_only(monkeypatch, capability)
+    case = Case(ROTATED["aligned"], torch.bfloat16, codec=Trellis(activations=activations))
+    monkeypatch.setattr(backends, "card_of", lambda _: Card(capability // 10, 84))
+    request = case.request(tokens, capability == 90, 84)
+    case.run_layer(case.input(tokens), dispatch.bind(request, dispatch.choose(request)).run, ())
+    return {kernel.name: kernel for kernel in built}
 
 
 def test_interleaving_moves_whole_vectors(monkeypatch):

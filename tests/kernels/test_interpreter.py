@@ -8,21 +8,26 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from hypothesis import given, settings
 
 from blrinfer.formats.codecs import CODECS
-from blrinfer.formats.layout import DenseLayout
+from blrinfer.formats.layout import DenseLayout, round_up
+from blrinfer.formats.trellis import Trellis
 from blrinfer.kernels import backends, dispatch
 from blrinfer.kernels.backends import Card
+from blrinfer.kernels.bands import PADDING, Band, Segment
 from blrinfer.kernels.gemm import program
+from blrinfer.kernels.trellis.tuning import UnpackedConfig
 from blrinfer.kernels.tuning import PortableConfig
 from blrinfer.models.embeddings import EMBEDDING_BITS
+from blrinfer.models.linear import CompressedLinear
 from tests.kernels.cases import BLASTS, ROTATED, SMALL, STORAGES, BlastCase, Case, CodeCase, layout, layouts
 from tests.kernels.test_head import check_head
-from tests.kernels.test_trellis import check_unpacking, trellis_case
+from tests.kernels.test_trellis import check_product, check_unpacking, trellis_case
 from tests.linalg.cases import NAMED
 from workbench.synthetic import random_weight
 
@@ -40,6 +45,23 @@ SLICES = {
     "through-pivots": (SMALL["inner-pivots"], 1, 11, 150),
     "shard": (CODE_LAYOUTS["aligned"], 0, 64, 256),
 }
+TRELLIS_PRODUCTS = [("odd", "int8", 1), ("padded", "float", 1), ("aligned", "float", 2), ("aligned", "int8", 4)]
+
+
+def levels_in_torch(case, bands, codes, source, table):
+    """Stand in for `write_levels`, since the interpreter runs no Gluon. The padding must not reach the outputs."""
+    number, entries = int(bands is case.plan.schedule.inner), table.tolist()
+    codec, scales = case.plan.codecs[number], case.weight.stored[number][1]
+    values = codec.decode((codes, torch.ones_like(scales)), case.plan.factor_shapes[number])
+    levels, panels = source.new_full((bands.levels,), 99), {panel.codes: panel for panel in codec.panels}
+    for at in range(bands.at, bands.at + len(bands.rows) * len(Band._fields), len(Band._fields)):
+        band, size = Band(*entries[at : at + len(Band._fields)]), len(Segment._fields)
+        for first in range(band.segments_at, band.segments_at + band.segments * size, size):
+            segment = Segment(*entries[first : first + size])
+            shape, panel = (band.used_rows, segment.depth), panels[segment.codes]
+            own = values.as_strided(shape, (panel.stride, 1), panel.target) / (512 if source.is_floating_point() else 1)
+            levels.as_strided(shape, (round_up(segment.depth, PADDING), 1), segment.levels).copy_(own)
+    return levels.view(-1, 4, 2, 8).transpose(1, 2).flatten() if source.is_floating_point() else levels
 
 
 def check(layout, tokens, config, bias=True):
@@ -129,6 +151,18 @@ if os.environ.get("TRITON_INTERPRET") == "1":
         unpacked = Unpacker(case.plan.codec, (size,), None)(factor)
         assert torch.equal(unpacked[:size], case.plan.codec.decode(factor, (size,)))
 
+    @pytest.mark.parametrize("storage", [*STORAGES, "trellis"])
+    def test_the_backward_pass_of_a_frozen_layer_unpacks_in_kernels(storage, monkeypatch):
+        case = CodeCase(ROTATED["padded"] if storage == "trellis" else SMALL["grid"], storage, torch.float16)
+        layer, x = CompressedLinear(case.weight, None).requires_grad_(False), case.input(3).requires_grad_()
+        y = layer(x)
+        (expected,) = torch.autograd.grad(y, x, y, retain_graph=True)
+        monkeypatch.setenv("BLRINFER_BACKEND", "triton-portable")
+        for module in (backends, dispatch):
+            monkeypatch.setattr(module, "card_of", lambda _: Card(8, 2))
+        monkeypatch.setattr(type(case.plan.codecs[0]), "decode", None)
+        assert expected.any() and torch.equal(torch.autograd.grad(y, x, y)[0], expected)
+
     @pytest.mark.parametrize("name", ROTATED)
     def test_unpacking_a_trellis(name, monkeypatch):
         monkeypatch.setenv("BLRINFER_BACKEND", "triton-portable")
@@ -137,6 +171,14 @@ if os.environ.get("TRITON_INTERPRET") == "1":
         for bits, state_bits in enumerate((8, 9, 12, 13, 15, 16), 1):
             check_unpacking(trellis_case(ROTATED[name], bits, state_bits, torch.float16, "cpu"))
         check_unpacking(CodeCase(ROTATED[name], "trellis", torch.float16))
+
+    @pytest.mark.parametrize(("name", "activations", "parts"), TRELLIS_PRODUCTS)
+    def test_a_trellis_product_with_its_passes(name, activations, parts, monkeypatch):
+        from blrinfer.kernels.trellis import layer
+
+        case = Case(ROTATED[name], torch.float16, codec=Trellis(activations=activations))
+        monkeypatch.setattr(layer, "_Unpacking", lambda _, bands: partial(levels_in_torch, case, bands))
+        check_product(case, 67, case.route_with([UnpackedConfig(64, 64, 128, 4, 2, parts)] * 2, False, 1))
 
     @pytest.mark.parametrize("storage", EMBEDDING_BITS)
     def test_a_quantized_head(storage, monkeypatch):
@@ -166,5 +208,5 @@ else:
         result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout[-5000:]
         count = 3 * len(SMALL) + 2 * len(NAMED) + 3 * len(BLASTS) + 5 * len(STORAGES) + 2 * len(SLICES) + 3
-        count += len(ROTATED) + len(EMBEDDING_BITS)
+        count += len(ROTATED) + len(EMBEDDING_BITS) + len(STORAGES) + 1 + len(TRELLIS_PRODUCTS)
         assert f"{count} passed" in result.stdout

@@ -9,7 +9,7 @@ import torch
 from blrinfer.formats.trellis import BITS, FLOAT_TOKENS, Trellis
 from blrinfer.kernels import dispatch
 from blrinfer.kernels.trellis.rounding import run_rounded
-from blrinfer.kernels.trellis.tuning import StripConfig, WarpgroupConfig
+from blrinfer.kernels.trellis.tuning import StripConfig, UnpackedConfig, WarpgroupConfig
 from blrinfer.models.linear import CompressedLinear
 from tests.kernels.cases import ROTATED, Case, CodeCase, relative_error, rotated
 from tests.kernels.test_gpu import needs_hopper
@@ -120,12 +120,14 @@ def test_products_as_chosen(name, dtype, codec, backend, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [50, 777])
-@pytest.mark.parametrize("config", [StripConfig(128, 64, 4, 1), WarpgroupConfig(128)], ids=str)
+@pytest.mark.parametrize(
+    "config", [StripConfig(32, 32, 8, 8), UnpackedConfig(128, 128, 128, 8, 3), WarpgroupConfig(128)], ids=str
+)
 def test_every_rate_in_parts_and_in_a_graph(config, tokens):
     """Seven programs take many jobs each, and a kernel may start before the last has ended."""
     if hopper := isinstance(config, WarpgroupConfig):
         needs_hopper()
-    for bits, parts in zip(BITS, (1, 2, 3) * 2, strict=True):
+    for bits, parts in zip(BITS, (1, 2, 4) * 2, strict=True):
         table = [[bits, bits], [7 - bits, bits]]
         case, results = Case(LAYOUTS["wide"], torch.bfloat16, "cuda", False, replace(INT8, bits=table)), []
         route = case.route_with([config._replace(parts=parts)] * 2, hopper, 7, tokens)

@@ -1,6 +1,8 @@
 """Decoding trellis codes in registers, straight into the left operand of a tensor-core product.
 
-A thread takes two neighbouring rows of one block: 32 symbols, which fill BITS words. Their states reach into one more.
+A thread takes two neighbouring rows of one block: 32 symbols, which fill BITS words. Their states reach into one more,
+which it gets from the thread that has the next rows.
+
 Tensor cores want other elements in that thread, but the order of a sum is free, and so is that of rows. So the operand
 has rows and columns of the weight in another order, which the other operand and the epilogue follow:
 
@@ -15,6 +17,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from blrinfer.formats.trellis import INCREMENT, MULTIPLIER
+from blrinfer.kernels.hopper.primitives import instruction
 
 _SYMBOLS = 32  # of one thread
 
@@ -46,12 +49,16 @@ def level_unit(dtype: gl.dtype) -> float:
 
 @gluon.constexpr_function
 def _decoder(bits: int, state_bits: int, dtype: gl.dtype) -> tuple[str, str]:
-    """Return the PTX and its constraints. Each word is given once for every symbol."""
+    """Return the PTX and its constraints. Each word is given once for every result."""
     packed = 32 // dtype.primitive_bitwidth
     results = _SYMBOLS // packed
-    words = [f"${results + _SYMBOLS * number}" for number in range(bits + 1)]
+    words = [f"${results + results * number}" for number in range(bits)] + ["next"]
     scale, shift = (0x7F007F00, 0xC000C000) if dtype.is_bf16() else (0x78007800, 0xB400B400)
-    lines = ["{ .reg .b32 h, s<4>, scale, shift;", f"mov.b32 scale, {scale}; mov.b32 shift, {shift};"]
+    lines = [
+        "{ .reg .b32 h, s<4>, next, scale, shift;",
+        f"mov.b32 scale, {scale}; mov.b32 shift, {shift};",
+        f"mov.b32 h, %laneid; add.u32 h, h, 4; shfl.sync.idx.b32 next, {words[0]}, h, 31, -1;",
+    ]
     for symbol in range(_SYMBOLS):
         lines.append(_state(words, symbol, bits, state_bits))
         lines.append(f"mad.lo.u32 h, h, {MULTIPLIER}, {INCREMENT};")
@@ -59,31 +66,31 @@ def _decoder(bits: int, state_bits: int, dtype: gl.dtype) -> tuple[str, str]:
         lines.append(f"dp4a.u32.u32 s{symbol % packed}, h, 0x40404040, {192 + 0x8000 * dtype.is_int()};")
         if symbol % packed == packed - 1:
             lines.append(_packing(f"${symbol // packed}", dtype))
-    return "\n".join([*lines, "}"]), ",".join(["=r"] * results + ["r"] * _SYMBOLS * len(words))
+    return "\n".join([*lines, "}"]), ",".join(["=r"] * results + ["r"] * results * bits)
 
 
 @gluon.constexpr_function
 def _loader(bits: int, ahead: int) -> tuple[str, str]:
     """Return the PTX that loads a thread's words, as wide as their alignment allows, and its constraints."""
-    width, own, lines = bits & -bits, f"${bits + 1}", []
+    width, own, lines = bits & -bits, f"${bits}", []
+    kind = f"L1::{'no_allocate' if width == bits else 'evict_first'}{f'.v{width}' * (width > 1)}.b32"
     for first in range(0, bits, width):
         results = ", ".join(f"${number}" for number in range(first, first + width))
-        lines.append(f"ld.global.nc{f'.v{width}' * (width > 1)}.b32 {{{results}}}, [{own} + {4 * first}];")
-    lines.append(f"ld.global.nc.b32 ${bits}, [${bits + 2}];")
+        lines.append(f"ld.global.nc.{kind} {{{results}}}, [{own} + {4 * first}];")
     if ahead:
         lines.append(f"prefetch.global.L2 [{own} + {ahead * 32 * bits}];")
-    return "\n".join(lines), "=r," * (bits + 1) + "l,l"
+    return "\n".join(lines), "=r," * bits + "l"
 
 
 @gluon.constexpr_function
 def _words(bits: int) -> tuple[gl.dtype, ...]:
-    return (gl.int32,) * (bits + 1)
+    return (gl.int32,) * bits
 
 
 @gluon.constexpr_function
-def _symbol_layout(split: int, warps: int) -> gl.BlockedLayout:
-    """Return the layout of [warps that share the depth, blocks down, pairs of rows, blocks across, symbols]."""
-    return gl.BlockedLayout([1, 1, 1, 1, _SYMBOLS], [1, 1, 8, 4, 1], [split, warps // split, 1, 1, 1], [4, 3, 2, 1, 0])
+def register_layout(split: int, warps: int, registers: int) -> gl.BlockedLayout:
+    """Return the layout of [warps that share the depth, blocks down, pairs of rows, blocks across, registers]."""
+    return gl.BlockedLayout([1, 1, 1, 1, registers], [1, 1, 8, 4, 1], [split, warps // split, 1, 1, 1], [4, 3, 2, 1, 0])
 
 
 @gluon.jit
@@ -100,6 +107,15 @@ def positions(COUNT: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> 
 
 
 @gluon.jit
+def places_of(
+    first: gl.tensor, top: gl.tensor, TOKENS: gl.constexpr, ROWS: gl.constexpr, LAYOUT: gl.constexpr
+) -> gl.tuple:
+    """Return the tokens and the rows of a block [TOKENS, ROWS]."""
+    token, row = gl.arange(0, TOKENS, gl.SliceLayout(1, LAYOUT)), gl.arange(0, ROWS, gl.SliceLayout(0, LAYOUT))
+    return first + token[:, None], top + row[None, :]
+
+
+@gluon.jit
 def new_cursor(
     panel: gl.tensor,
     blocks: gl.tensor,
@@ -110,49 +126,70 @@ def new_cursor(
     ROWS: gl.constexpr,
     DEPTH: gl.constexpr,
 ) -> gl.tuple:
-    """Return where each thread reads, for steps in which each of SPLIT warps takes DEPTH columns.
+    """Return where each thread reads, for steps of DEPTH columns. SPLIT warps have the same rows.
 
     Rows and columns beyond the panel read its last block. Its levels are finite, and meet zeros or are not stored.
     """
-    LAYOUT: gl.constexpr = gl.SliceLayout(4, _symbol_layout(SPLIT, gl.num_warps()))
-    down = gl.minimum(top // 16 + positions(ROWS // 16, 1, LAYOUT), (used_rows - 1) // 16)
-    start, pair = panel + (down * blocks).to(gl.int64) * (32 * BITS), positions(8, 2, LAYOUT)
-    across = positions(SPLIT, 0, LAYOUT) * (DEPTH // 16) + positions(DEPTH // 16, 3, LAYOUT)
-    return start + pair * (4 * BITS), start + (pair + 1) % 8 * (4 * BITS), across, blocks - 1
+    LAYOUT: gl.constexpr = gl.SliceLayout(4, register_layout(SPLIT, gl.num_warps(), 1))
+    down = gl.minimum((top >> 4) + positions(ROWS // 16, 1, LAYOUT), used_rows - 1 >> 4)
+    own = panel + (down * (8 * blocks) + positions(8, 2, LAYOUT)).to(gl.uint32).to(gl.int64) * (4 * BITS)
+    return own, positions(SPLIT, 0, LAYOUT) * 0 + positions(DEPTH // 16, 3, LAYOUT), blocks - 1
 
 
 @gluon.jit
 def load_words(cursor: gl.tuple, column: gl.tensor, BITS: gl.constexpr, AHEAD: gl.constexpr) -> gl.tuple:
     """Load the step that starts at a column, and ask the L2 cache for the codes AHEAD blocks further on."""
-    own, following, across, last = cursor
+    own, across, last = cursor
     offset = gl.minimum(across + (column >> 4), last).to(gl.uint32)
     PTX: gl.constexpr = _loader(BITS, AHEAD)
     offset = offset.to(gl.int64) * (32 * BITS)
-    return gl.inline_asm_elementwise(PTX[0], PTX[1], [own + offset, following + offset], _words(BITS), False, 1)
+    return gl.inline_asm_elementwise(PTX[0], PTX[1], [own + offset], _words(BITS), False, 1)
 
 
 @gluon.jit
 def decode(words: gl.tuple, STATE_BITS: gl.constexpr, DTYPE: gl.constexpr) -> gl.tensor:
-    """Return the operand [SPLIT, ROWS, DEPTH] of one step's words."""
+    """Return the registers that hold one step's levels."""
     SPLIT: gl.constexpr = words[0].shape[0]
-    DOWN: gl.constexpr = words[0].shape[1]
-    CHUNKS: gl.constexpr = words[0].shape[3] // 4
-    W: gl.constexpr = 32 // DTYPE.primitive_bitwidth
-    PTX: gl.constexpr = _decoder(len(words) - 1, STATE_BITS, DTYPE)
-    symbols = gl.zeros([SPLIT, DOWN, 8, 4 * CHUNKS, 32], gl.int32, _symbol_layout(SPLIT, gl.num_warps()))
-    spread = ()
+    COUNT: gl.constexpr = DTYPE.primitive_bitwidth
+    PTX: gl.constexpr = _decoder(len(words), STATE_BITS, DTYPE)
+    LAYOUT: gl.constexpr = register_layout(SPLIT, gl.num_warps(), COUNT)
+    zeros, spread = gl.zeros([SPLIT, words[0].shape[1], 8, words[0].shape[3], COUNT], gl.int32, LAYOUT), ()
     for number in gl.static_range(len(words)):
-        spread += (words[number][:, :, :, :, None] + symbols,)  # type: ignore[assignment]
-    levels = gl.inline_asm_elementwise(PTX[0], PTX[1], spread, DTYPE.value, False, 32)
-    levels = levels.reshape(SPLIT * DOWN, 8, CHUNKS, 4, 2, 16 // W, W).permute(0, 4, 1, 2, 5, 3, 6)
-    return levels.reshape(SPLIT, 16 * DOWN, 64 * CHUNKS)
+        spread += (gl.convert_layout(words[number], gl.SliceLayout(4, LAYOUT), True)[:, :, :, :, None] + zeros,)  # type: ignore[assignment]
+    return gl.inline_asm_elementwise(PTX[0], PTX[1], spread, gl.int32, False, COUNT)
 
 
 @gluon.jit
-def in_operand_order(source: gl.tensor) -> gl.tensor:
-    """Put the depth of [SPLIT, 64, tokens] in the order of the decoded operand's columns."""
-    W: gl.constexpr = 32 // source.dtype.primitive_bitwidth
-    return source.reshape(source.shape[0], 4, 16 // W, W, source.shape[2]).permute(0, 2, 1, 3, 4).reshape(source.shape)
+def _values(registers: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """Return each register's values along new axes, at no cost. A loop that carried them would unpack and pack them."""
+    spread = gl.join(registers, registers)
+    if DTYPE.is_int():
+        spread = gl.join(spread, spread)
+        values = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r,r,r", [spread], DTYPE.value, True, 4)
+    else:
+        values = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [spread], DTYPE.value, True, 2)
+    return values
+
+
+@gluon.jit
+def weight_operand(decoded: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """Return the left operand [SPLIT, ROWS, DEPTH] of decoded registers."""
+    SPLIT: gl.constexpr = decoded.shape[0]
+    DOWN: gl.constexpr = decoded.shape[1]
+    CHUNKS: gl.constexpr = decoded.shape[3] // 4
+    W: gl.constexpr = 32 // DTYPE.primitive_bitwidth
+    levels = _values(decoded, DTYPE).reshape(SPLIT * DOWN, 8, CHUNKS, 4, 2, 16 // W, W)
+    return levels.permute(0, 4, 1, 2, 5, 3, 6).reshape(SPLIT, 16 * DOWN, 64 * CHUNKS)
+
+
+@gluon.jit
+def source_operand(loaded: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """Return the right operand [SPLIT, 64, TOKENS] of the registers that it was loaded into."""
+    SPLIT: gl.constexpr = loaded.shape[0]
+    TOKENS: gl.constexpr = loaded.shape[2]
+    W: gl.constexpr = 32 // DTYPE.primitive_bitwidth
+    values = _values(loaded, DTYPE).reshape(SPLIT, 4, 16 // W, TOKENS, W)
+    return values.permute(0, 2, 1, 4, 3).reshape(SPLIT, 64, TOKENS)
 
 
 @gluon.jit
@@ -162,3 +199,9 @@ def in_row_order(sums: gl.tensor) -> gl.tensor:
     ROWS: gl.constexpr = sums.shape[1]
     TOKENS: gl.constexpr = sums.shape[2]
     return sums.reshape(SPLIT, ROWS // 16, 2, 8, TOKENS).permute(0, 4, 1, 3, 2).reshape(SPLIT, TOKENS, ROWS)
+
+
+@gluon.jit
+def keep_order() -> None:
+    """Issue an instruction that does nothing, but that ptxas moves no load past."""
+    instruction("pmevent 0; // $0")

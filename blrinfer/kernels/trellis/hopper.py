@@ -3,6 +3,9 @@
 The weight is the left operand, which `wgmma` takes from registers, so decoded values never pass through memory. One
 warp loads the source by TMA. Two warpgroups each take half of a strip, and one decodes while the other
 multiplies. A program stays on its multiprocessor, and takes strips in turn.
+
+Decoding a step during the same warpgroup's last multiplication gains nothing, because the two share the registers'
+bandwidth.
 """
 
 from triton.experimental import gluon
@@ -12,8 +15,26 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from blrinfer.formats.trellis import BITS
 from blrinfer.kernels.hopper.primitives import barrier, instruction, new_barriers, tma_load
-from blrinfer.kernels.trellis.decoding import decode, in_row_order, level_unit, load_words, new_cursor, positions
-from blrinfer.kernels.trellis.strips import find_strip, outputs_of, part_of, read_segment, rescaled, store_outputs
+from blrinfer.kernels.prefetch import prefetch
+from blrinfer.kernels.trellis.decoding import (
+    decode,
+    in_row_order,
+    level_unit,
+    load_words,
+    new_cursor,
+    places_of,
+    positions,
+    weight_operand,
+)
+from blrinfer.kernels.trellis.strips import (
+    find_strip,
+    load_scales,
+    outputs_of,
+    part_of,
+    read_segment,
+    rescaled,
+    store_outputs,
+)
 from blrinfer.kernels.trellis.tuning import HOPPER_STRIP
 
 _ROWS, _HALF, _MOST_BITS = gl.constexpr(HOPPER_STRIP), gl.constexpr(HOPPER_STRIP // 2), gl.constexpr(max(BITS))
@@ -23,19 +44,20 @@ _AHEAD = gl.constexpr(32)  # blocks of codes, which is about the latency of the 
 @gluon.jit
 def _load(source: tma.tensor_descriptor, ring: gl.tuple, work: gl.tuple) -> None:
     slots, free, filled = ring
-    table, at, token_blocks, parts, jobs = work
+    table, at, token_blocks, halvings, jobs = work
     instruction("griddepcontrol.wait; griddepcontrol.launch_dependents; // $0")
     position = gl.to_tensor(0)
     for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
-        _top, _band, segments, count = find_strip(table, at, job // token_blocks // parts, _ROWS)
+        first = (job >> halvings) % token_blocks * slots.shape[1]
+        _top, _band, segments, count = find_strip(table, at, (job >> halvings) // token_blocks, _ROWS)
         for number in range(count):
-            _start, _blocks, depth, _bits, left, _rescales = read_segment(segments, number)
-            begin, end = part_of(depth, job // token_blocks % parts, parts, slots.shape[2])
+            _start, _blocks, depth, _bits, left, _rescales, _levels = read_segment(segments, number)
+            begin, end = part_of(depth, job, halvings, slots.shape[2])
             for column in range(left + begin, left + end, slots.shape[2]):
                 slot = position % slots.shape[0]
                 mbarrier.wait(free.index(slot), (position // slots.shape[0] + 1) % 2)
                 mbarrier.expect(filled.index(slot), source.block_type.nbytes)
-                tma_load(source, [job % token_blocks * slots.shape[1], column], filled.index(slot), slots.index(slot))
+                tma_load(source, [first, column], filled.index(slot), slots.index(slot))
                 position += 1
 
 
@@ -52,11 +74,11 @@ def _multiply(
     """Add the product with some of a segment's columns to the sums [rows, tokens]."""
     slots, free, filled = ring
     DEPTH: gl.constexpr = slots.shape[2]
-    W: gl.constexpr = 32 // slots.dtype.primitive_bitwidth
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, sums.type.layout, 32 // slots.dtype.primitive_bitwidth)
     words = load_words(cursor, columns[0], BITS, _AHEAD)
     for column in range(columns[0], columns[1], DEPTH):
-        levels = decode(words, STATE_BITS, slots.dtype).reshape(_HALF, DEPTH)
-        left = gl.convert_layout(levels, gl.DotOperandLayout(0, sums.type.layout, W), True)
+        levels = weight_operand(decode(words, STATE_BITS, slots.dtype), slots.dtype)
+        left = gl.convert_layout(levels.reshape(_HALF, DEPTH), OPERAND, True)
         words = load_words(cursor, column + DEPTH, BITS, _AHEAD)
         slot = (position % slots.shape[0]).to(gl.int32)
         mbarrier.wait(filled.index(slot), (position // slots.shape[0] % 2).to(gl.int32))
@@ -80,37 +102,44 @@ def _multiplier(
     GROUP: gl.constexpr,
 ) -> None:
     codes, scales, steps_width, target, tokens, target_width = shared
-    table, at, token_blocks, parts, jobs = work
+    table, at, token_blocks, halvings, jobs = work
     TOKENS: gl.constexpr = ring[0].shape[1]
     DEPTH: gl.constexpr = ring[0].shape[2]
     WIDEST: gl.constexpr = 256 if steps is None else 128  # Triton has no wider instruction for int8
     MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, min(TOKENS, WIDEST), DEPTH // 4])
-    instruction("griddepcontrol.wait; // $0")
+    STORED: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     position = gl.to_tensor(0).to(gl.uint32)
     for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
-        top, band, segments, count = find_strip(table, at, job // token_blocks // parts, _ROWS)
-        first, top, part = job % token_blocks * TOKENS, top + GROUP * _HALF, job // token_blocks % parts
+        top, band, segments, count = find_strip(table, at, (job >> halvings) // token_blocks, _ROWS)
+        first, top = (job >> halvings) % token_blocks * TOKENS, top + GROUP * _HALF
         sums = gl.zeros([_HALF, TOKENS], gl.float32 if steps is None else gl.int32, MMA)
+        prefetch(scales + band[3] + top)
         for number in range(count):
-            start, blocks, depth, bits, _, rescales = read_segment(segments, number)
+            start, blocks, depth, bits, _, rescales, _ = read_segment(segments, number)
             if steps is not None:  # noqa: SIM102
                 if rescales:
+                    instruction("griddepcontrol.wait; // $0")
                     own = steps + first + positions(TOKENS, 1, MMA)
                     sums = rescaled(sums, own, own + band[4] * steps_width)
-            columns = part_of(depth, part, parts, DEPTH)
+            columns = part_of(depth, job, halvings, DEPTH)
             for RATE in gl.static_range(1, _MOST_BITS + 1):
                 if bits == RATE:
                     cursor = new_cursor(codes + start, blocks, top, band[1], RATE, 1, _HALF, DEPTH)
                     sums = _multiply(sums, cursor, ring, position, columns, RATE, STATE_BITS)
-            position += gl.cdiv(columns[1] - columns[0], DEPTH).to(gl.uint32)
+            position += (columns[1] - columns[0]).to(gl.uint32) // DEPTH
+        # Codes do not depend on the kernel before, so a job starts while that one is running.
+        instruction("griddepcontrol.wait; // $0")
+        ends = steps, steps_width, bias, target, tokens, target_width
         total = in_row_order(sums.reshape(1, _HALF, TOKENS)).reshape(TOKENS, _HALF)
-        ends = scales, steps, steps_width, bias, target, tokens, target_width
-        values = outputs_of(total, ends, band, (first, top, part), level_unit(ring[0].dtype))
-        values = gl.convert_layout(values, gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
-        store_outputs(values, ends, band, (first, top, part), GRANULE)
+        IN_REGISTERS: gl.constexpr = total.type.layout
+        places = places_of(first, top, TOKENS, _HALF, IN_REGISTERS)
+        scale = load_scales(scales, band, places[1]).to(gl.float32) * level_unit(ring[0].dtype)
+        values = outputs_of(total, scale, ends, band, places)
+        part, places = job & (1 << halvings) - 1, places_of(first, top, TOKENS, _HALF, STORED)
+        store_outputs(gl.convert_layout(values, STORED), ends, band, places, part, GRANULE)
 
 
-@gluon.jit(do_not_specialize=["at", "parts", "tokens", "strips", "steps_width", "target_width"])
+@gluon.jit(do_not_specialize=["at", "halvings", "tokens", "strips", "steps_width", "target_width"])
 def trellis_product_on_hopper(
     codes: gl.tensor,
     scales: gl.tensor,
@@ -120,7 +149,7 @@ def trellis_product_on_hopper(
     target: gl.tensor,
     table: gl.tensor,
     at: gl.int32,
-    parts: gl.int32,
+    halvings: gl.int32,
     tokens: gl.int32,
     strips: gl.int32,
     steps_width: gl.int32,
@@ -135,9 +164,8 @@ def trellis_product_on_hopper(
     ring = slots, new_barriers(SLOTS, 2), new_barriers(SLOTS, 1)
     hopper.fence_async_shared()
     token_blocks = gl.cdiv(tokens, TOKENS)
-    work = table, at, token_blocks, parts, token_blocks * parts * strips
-    # Rounding changes no value, and shows the compiler that it may load whole vectors of steps.
-    shared = codes, scales, steps_width // 16 * 16, target, tokens, target_width
+    work = table, at, token_blocks, halvings, token_blocks * strips << halvings
+    shared = codes, scales, steps_width, target, tokens, target_width
     gl.warp_specialize(
         [
             (_multiplier, (shared, steps, bias, ring, work, STATE_BITS, GRANULE, 0)),
@@ -145,5 +173,5 @@ def trellis_product_on_hopper(
             (_load, (source, ring, work)),
         ],
         [4, 1],
-        [232, 40],
+        [240, 24],
     )

@@ -5,25 +5,38 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from triton.experimental.gluon import language as gl
 
 from blrinfer.formats.layout import round_up
 from blrinfer.formats.trellis import Trellis
 from blrinfer.kernels.bands import CHUNK, Bands, Schedule, Spans
 from blrinfer.kernels.hopper.primitives import descriptor
 from blrinfer.kernels.launch import Launcher
+from blrinfer.kernels.trellis.decoding import level_unit
 from blrinfer.kernels.trellis.hopper import trellis_product_on_hopper
+from blrinfer.kernels.trellis.levels import write_levels
 from blrinfer.kernels.trellis.parts import add_parts
 from blrinfer.kernels.trellis.portable import trellis_product
 from blrinfer.kernels.trellis.source import write_source
-from blrinfer.kernels.trellis.tuning import HOPPER_STRIP, StripConfig, WarpgroupConfig, rounds_activations
+from blrinfer.kernels.trellis.tuning import (
+    HOPPER_STRIP,
+    StripConfig,
+    UnpackedConfig,
+    WarpgroupConfig,
+    rounds_activations,
+)
+from blrinfer.kernels.trellis.unpacked import unpacked_product
 from blrinfer.kernels.tuning import Request
 
 _MOST_TOKENS = 256  # of any program. Steps are padded to that, so that they are read without a mask
+_UNPACKED_ROWS = 64
+# The W of the source's order in `decoding.py`, for floats and for int8. With 0 the order is the weight's.
+_ORDERS = {StripConfig: (0, 0), UnpackedConfig: (8, 0), WarpgroupConfig: (2, 4)}
 _ADDED = 1024  # outputs in one program of `add_parts`
 
 
 class _SourcePass:
-    def __init__(self, request: Request, spans: Spans, rotation: int, permuted: bool, parts: int) -> None:
+    def __init__(self, request: Request, spans: Spans, rotation: int, order: int, parts: int) -> None:
         schedule, rounded = cast(Schedule, request.plan.schedule), rounds_activations(request)
         side = max(CHUNK, rotation)
         needed = spans.chunks * CHUNK // side
@@ -33,7 +46,7 @@ class _SourcePass:
             "GRANULE": spans.granule,
             "SIDE": side,
             "LINES": lines,
-            "W": permuted * (4 if rounded else 2),
+            "W": order,
             "OVERLAP": request.hopper,
         }
         warps = min(16, max(4, lines * side // 1024))
@@ -50,24 +63,47 @@ class _SourcePass:
         self._launcher(grid, values.get_device(), *arguments)
 
 
+class _Unpacking:
+    def __init__(self, request: Request, bands: Bands) -> None:
+        constants = {"STATE_BITS": cast(Trellis, request.codec).state_bits, "ROWS": _UNPACKED_ROWS}
+        variant = request.variant._replace(bias=False), rounds_activations(request)
+        self._launcher = Launcher(write_levels, constants, {"num_warps": _UNPACKED_ROWS // 16}, variant)
+        self._bands, self._strips = bands, bands.strips(_UNPACKED_ROWS)
+        self._halvings = (max(bands.depths) // 1024).bit_length()
+
+    def __call__(self, codes: Tensor, source: Tensor, table: Tensor) -> Tensor:
+        levels, grid = source.new_empty(self._bands.levels), (1 << self._halvings, self._strips)
+        self._launcher(grid, levels.get_device(), codes, levels, table, self._bands.at, self._halvings)
+        return levels
+
+
 class _Product:
     def __init__(self, request: Request, bands: Bands, config: Any, target_width: int, bias: bool) -> None:
         constants = {"STATE_BITS": cast(Trellis, request.codec).state_bits, "GRANULE": bands.granule}
         variant = request.variant._replace(bias=bias), rounds_activations(request)
         self._at, self._config, self._target_width = bands.at, config, target_width
         self._source_width, self._processors = cast(Schedule, request.plan.schedule).width, request.processors
-        self._on_hopper = isinstance(config, WarpgroupConfig)
+        self._on_hopper, self._unpack = isinstance(config, WarpgroupConfig), None
         if self._on_hopper:
             options = {"num_warps": 4, "launch_pdl": True}
             constants["SLOTS"] = config.slots
             self._launcher = Launcher(trellis_product_on_hopper, constants, options, (variant, config.tokens))
+        elif isinstance(config, UnpackedConfig):
+            self._unpack, rounded = _Unpacking(request, bands), rounds_activations(request)
+            unit = 1.0 if rounded else level_unit(getattr(gl, str(request.variant.dtype).removeprefix("torch.")))
+            sizes = {"ROWS": config.rows, "TOKENS": config.tokens, "DEPTH": config.depth // (1 if rounded else 2)}
+            options = {"num_warps": config.warps, "num_stages": config.stages}
+            self._launcher = Launcher(
+                unpacked_product, {"UNIT": unit, "GRANULE": bands.granule} | sizes, options, variant
+            )
         else:
-            options = {"num_warps": config.warps, "launch_pdl": request.hopper}
+            options = {"num_warps": config.warps, "maxnreg": config.registers, "launch_pdl": request.hopper}
             constants |= {
                 "ROWS": config.rows,
                 "TOKENS": config.tokens,
                 "SPLIT": config.split,
                 "OVERLAP": request.hopper,
+                "AHEAD": config.ahead,
             }
             self._launcher = Launcher(trellis_product, constants, options, variant)
         self._strips = bands.strips(HOPPER_STRIP if self._on_hopper else config.rows)
@@ -80,18 +116,21 @@ class _Product:
         if self._on_hopper:
             source = descriptor(source, tokens, size, self._config.tokens, 128 // source.itemsize, 128)
             grid, size = (min(self._processors, grid[0] * grid[1]), 1), self._strips
-        sizes = self._at, self._config.parts, tokens, size, padded, self._target_width
+        elif self._unpack:
+            stored = self._unpack(stored[0], source, table), stored[1]
+        sizes = self._at, self._config.parts.bit_length() - 1, tokens, size, padded, self._target_width
         self._launcher(grid, target.get_device(), *stored, source, steps, bias, target, table, *sizes)
 
 
 class TrellisLayer:
-    """The kernels, bound to one layer and to a configuration for its inner and its outer factor."""
+    """The kernels, bound to one layer and to a configuration for its inner and its outer factor, both of one kind."""
 
-    def __init__(self, request: Request, configs: Sequence[StripConfig] | Sequence[WarpgroupConfig]) -> None:
-        plan, permuted = request.plan, isinstance(configs[1], WarpgroupConfig)
+    def __init__(self, request: Request, configs: Sequence[StripConfig | UnpackedConfig | WarpgroupConfig]) -> None:
+        plan, rounded = request.plan, rounds_activations(request)
+        order = _ORDERS[type(configs[1])][rounded]
         schedule = self._schedule = cast(Schedule, plan.schedule)
-        self._in_features, self._rounded = plan.shape[1], rounds_activations(request)
-        self._rotate = _SourcePass(request, schedule.inputs, plan.rotation, permuted, 1)
+        self._in_features, self._rounded = plan.shape[1], rounded
+        self._rotate = _SourcePass(request, schedule.inputs, plan.rotation, order, 1)
         first, last = self._parts = configs[0].parts, configs[1].parts
         self._outer = _Product(request, schedule.outer, configs[1], plan.shape[0], request.variant.bias and last == 1)
         self._inner = self._transfer = self._add = None
@@ -100,8 +139,8 @@ class TrellisLayer:
             self._add = Launcher(add_parts, constants, {"launch_pdl": request.hopper}, request.variant)
         if schedule.intermediate_width:
             # An intermediate that needs no rounding, ordering or adding is written straight into the source.
-            if self._rounded or permuted or first > 1:
-                self._transfer = _SourcePass(request, schedule.intermediates, 1, permuted, first)
+            if rounded or order or first > 1:
+                self._transfer = _SourcePass(request, schedule.intermediates, 1, order, first)
             width = schedule.intermediate_width if self._transfer else schedule.width
             self._inner = _Product(request, schedule.inner, configs[0], width, False)
 

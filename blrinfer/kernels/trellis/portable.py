@@ -14,14 +14,26 @@ from blrinfer.kernels.hopper.primitives import instruction
 from blrinfer.kernels.prefetch import prefetch_run
 from blrinfer.kernels.trellis.decoding import (
     decode,
-    in_operand_order,
     in_row_order,
+    keep_order,
     level_unit,
     load_words,
     new_cursor,
+    places_of,
     positions,
+    source_operand,
+    weight_operand,
 )
-from blrinfer.kernels.trellis.strips import find_strip, outputs_of, part_of, read_segment, rescaled, store_outputs
+from blrinfer.kernels.trellis.strips import (
+    find_strip,
+    load_scales,
+    outputs_of,
+    part_of,
+    quotient,
+    read_segment,
+    rescaled,
+    store_outputs,
+)
 
 _CHUNK, _MOST_BITS = gl.constexpr(CHUNK), gl.constexpr(max(BITS))
 
@@ -35,36 +47,79 @@ def _store_layout(split: int, tokens: int, rows: int, warps: int) -> gl.BlockedL
 
 
 @gluon.jit
+def _own_split(SPLIT: gl.constexpr) -> gl.tensor:
+    """Return the warp's place among those that share the depth. Only a loop without barriers may depend on it."""
+    PTX: gl.constexpr = "mov.b32 $0, %tid.x; shfl.sync.idx.b32 $0, $0, 0, 31, -1;"
+    thread = gl.inline_asm_elementwise(PTX, "=r", [], gl.uint32, False, 1)
+    return (thread // (32 * gl.num_warps() // SPLIT) % SPLIT).to(gl.int32)
+
+
+@gluon.jit
+def _prefetch_start(
+    codes: gl.tensor,
+    segment: gl.tuple,
+    top: gl.tensor,
+    used_rows: gl.tensor,
+    job: gl.tensor,
+    halvings: gl.tensor,
+    ROWS: gl.constexpr,
+    COLUMNS: gl.constexpr,
+) -> None:
+    """Ask the L2 cache for a program's first columns. A request for all would hold up the codes that are needed now."""
+    start, blocks, depth, bits, _, _, _ = segment
+    begin, end = part_of(depth, job, halvings, _CHUNK)
+    for down in gl.static_range(ROWS // 16):
+        block = gl.minimum((top >> 4) + down, used_rows - 1 >> 4).to(gl.int64) * blocks + (begin >> 4)
+        prefetch_run(
+            codes + start + block * (32 * bits), gl.minimum(gl.minimum(end, depth) - begin, COLUMNS) * 2 * bits
+        )
+
+
+@gluon.jit
+def _load(cursor: gl.tuple, source: gl.tensor, column: gl.tensor, BITS: gl.constexpr, AHEAD: gl.constexpr) -> gl.tuple:
+    packed = gl.load(source + quotient(column, _CHUNK) * source.shape[1])
+    loaded = packed, load_words(cursor, column, BITS, AHEAD * source.shape[0] * _CHUNK // 16)
+    keep_order()
+    return loaded
+
+
+@gluon.jit
+def _add_product(sums: gl.tensor, loaded: gl.tuple, DTYPE: gl.constexpr, STATE_BITS: gl.constexpr) -> gl.tensor:
+    W: gl.constexpr = 32 // DTYPE.primitive_bitwidth
+    left = weight_operand(decode(loaded[1], STATE_BITS, DTYPE), DTYPE)
+    left = gl.convert_layout(left, gl.DotOperandLayout(0, sums.type.layout, W), True)
+    right = gl.convert_layout(source_operand(loaded[0], DTYPE), gl.DotOperandLayout(1, sums.type.layout, W), True)
+    return mma_v2(left, right, sums)
+
+
+@gluon.jit
 def _multiply(
     sums: gl.tensor,
     cursor: gl.tuple,
     source: gl.tensor,
-    offsets: gl.tensor,
     columns: gl.tuple,
+    DTYPE: gl.constexpr,
     BITS: gl.constexpr,
     STATE_BITS: gl.constexpr,
+    AHEAD: gl.constexpr,
 ) -> gl.tensor:
-    """Add the product with some of a segment's columns to the sums [SPLIT, ROWS, TOKENS]."""
+    """Add the product with some of a segment's columns to the sums [SPLIT, ROWS, TOKENS].
+
+    Each step is loaded while the one before is multiplied. The loop takes two, so that no register is copied.
+    """
     STEP: gl.constexpr = sums.shape[0] * _CHUNK
-    DTYPE: gl.constexpr = source.dtype.element_ty
-    W: gl.constexpr = 32 // DTYPE.primitive_bitwidth
-    LOADED: gl.constexpr = offsets.type.layout
-    warp = positions(sums.shape[0], 0, LOADED)
-    following = load_words(cursor, columns[0], BITS, 0)
-    for column in range(columns[0], columns[1], STEP):
-        if STEP > _CHUNK:
-            right = gl.load(source + column + offsets, mask=warp * _CHUNK < columns[1] - column, other=0)
-        else:
-            right = gl.load(source + column + offsets)
-        words, following = following, load_words(cursor, column + STEP, BITS, 0)
-        instruction("pmevent 0; // $0")  # does nothing, but ptxas moves no load past it
-        left = gl.convert_layout(decode(words, STATE_BITS, DTYPE), gl.DotOperandLayout(0, sums.type.layout, W), True)
-        ordered = gl.convert_layout(in_operand_order(right), gl.DotOperandLayout(1, sums.type.layout, W), True)
-        sums = mma_v2(left, ordered, sums)
+    begin, end = columns
+    even = _load(cursor, source, begin, BITS, AHEAD)
+    for column in range(begin + STEP, end + STEP, 2 * STEP):
+        odd = _load(cursor, source, gl.minimum(column, end - _CHUNK), BITS, AHEAD)
+        sums = _add_product(sums, even, DTYPE, STATE_BITS)
+        even = _load(cursor, source, gl.minimum(column + STEP, end - _CHUNK), BITS, AHEAD)
+        if column < end:
+            sums = _add_product(sums, odd, DTYPE, STATE_BITS)
     return sums
 
 
-@gluon.jit(do_not_specialize=["at", "parts", "tokens", "source_width", "steps_width", "target_width"])
+@gluon.jit(do_not_specialize=["at", "halvings", "tokens", "source_width", "steps_width", "target_width"])
 def trellis_product(
     codes: gl.tensor,
     scales: gl.tensor,
@@ -74,7 +129,7 @@ def trellis_product(
     target: gl.tensor,
     table: gl.tensor,
     at: gl.int32,
-    parts: gl.int32,
+    halvings: gl.int32,
     tokens: gl.int32,
     source_width: gl.int32,
     steps_width: gl.int32,
@@ -85,39 +140,45 @@ def trellis_product(
     TOKENS: gl.constexpr,
     SPLIT: gl.constexpr,
     OVERLAP: gl.constexpr,
+    AHEAD: gl.constexpr,
 ) -> None:
     """Multiply TOKENS tokens by a strip of ROWS rows. With OVERLAP it may start before the last kernel has ended."""
     MMA: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [SPLIT, gl.num_warps() // SPLIT, 1], [1, 16, 8])
-    LOADED: gl.constexpr = gl.DotOperandLayout(1, MMA, 16)
-    first, part = gl.program_id(0) // parts * TOKENS, gl.program_id(0) % parts
+    W: gl.constexpr = 32 // source.dtype.element_ty.primitive_bitwidth
+    LOADED: gl.constexpr = gl.DotOperandLayout(1, MMA, 16 // W)
+    STORED: gl.constexpr = _store_layout(SPLIT, TOKENS, ROWS, gl.num_warps())
+    job, split = gl.program_id(0), _own_split(SPLIT)
+    first = (job >> halvings) * TOKENS
     top, band, segments, count = find_strip(table, at, gl.program_id(1), ROWS)
     if OVERLAP:
-        for number in range(count * (gl.program_id(0) == 0)):
-            start, blocks, _, bits, _, _ = read_segment(segments, number)
-            line = blocks.to(gl.int64) * bits * 32
-            prefetch_run(codes + start + top // 16 * line, gl.minimum(gl.cdiv(band[1] - top, 16), ROWS // 16) * line)
+        if (split == 0) & (count > 0) & (first == 0):
+            _prefetch_start(codes, read_segment(segments, 0), top, band[1], job, halvings, ROWS, AHEAD * SPLIT * _CHUNK)
         instruction("griddepcontrol.wait; griddepcontrol.launch_dependents; // $0")
+    places = places_of(first, top, TOKENS, ROWS, gl.SliceLayout(0, STORED))
+    scale = load_scales(scales, band, places[1])
 
     # Tokens beyond the last read it again.
-    token = gl.minimum(positions(TOKENS, 2, LOADED), tokens - 1 - first)
-    source_width = source_width // _CHUNK * _CHUNK
-    offsets = token * source_width + positions(SPLIT, 0, LOADED) * _CHUNK + positions(_CHUNK, 1, LOADED)
-    source += first.to(gl.int64) * source_width
+    token = gl.minimum(first + positions(TOKENS, 2, LOADED), tokens - 1).to(gl.int64)
+    across = positions(SPLIT, 0, LOADED) * 0 + positions(_CHUNK // W, 1, LOADED)
+    DTYPE: gl.constexpr = source.dtype.element_ty
+    source = source.to(gl.pointer_type(gl.int32)) + (token * (quotient(source_width, _CHUNK) * (_CHUNK // W)) + across)
 
     sums = gl.zeros([SPLIT, ROWS, TOKENS], gl.float32 if steps is None else gl.int32, MMA)
     for number in range(count):
-        start, blocks, depth, bits, left, rescales = read_segment(segments, number)
+        start, blocks, depth, bits, left, rescales, _ = read_segment(segments, number)
         if steps is not None:  # noqa: SIM102
             if rescales:
                 own = first + positions(TOKENS, 2, MMA)
                 sums = rescaled(sums, steps + own, steps + band[4] * steps_width + own)
-        columns = part_of(depth, part, parts, SPLIT * _CHUNK)
+        begin, end = part_of(depth, job, halvings, _CHUNK)
+        begin += split * _CHUNK
         for RATE in gl.static_range(1, _MOST_BITS + 1):
-            if bits == RATE:
+            if bits * (begin < end) == RATE:
                 cursor = new_cursor(codes + start, blocks, top, band[1], RATE, SPLIT, ROWS, _CHUNK)
-                sums = _multiply(sums, cursor, source + left // _CHUNK * _CHUNK, offsets, columns, RATE, STATE_BITS)
+                given = source + quotient(left, _CHUNK) * (_CHUNK // W)
+                sums = _multiply(sums, cursor, given, (begin, end), DTYPE, RATE, STATE_BITS, AHEAD)
 
-    ends = scales, steps, steps_width, bias, target, tokens, target_width
-    total = gl.sum(gl.convert_layout(in_row_order(sums), _store_layout(SPLIT, TOKENS, ROWS, gl.num_warps())), 0)
-    values = outputs_of(total, ends, band, (first, top, part), level_unit(source.dtype.element_ty))
-    store_outputs(values, ends, band, (first, top, part), GRANULE)
+    ends = steps, steps_width, bias, target, tokens, target_width
+    total = gl.sum(gl.convert_layout(in_row_order(sums), STORED), 0)
+    values = outputs_of(total, scale.to(gl.float32) * level_unit(DTYPE), ends, band, places)
+    store_outputs(values, ends, band, places, job & (1 << halvings) - 1, GRANULE)

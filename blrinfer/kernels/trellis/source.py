@@ -5,6 +5,7 @@ import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from blrinfer.kernels.bands import CHUNK, Span
+from blrinfer.kernels.prefetch import prefetch_run
 from blrinfer.kernels.trellis.rounding import LEAST_RANGE, MOST_LEVEL
 
 _CHUNK, _SPAN = tl.constexpr(CHUNK), tl.constexpr(len(Span._fields))
@@ -52,6 +53,8 @@ def write_source(
 
     An intermediate, which has no scales, is the sum of its `parts`.
     """
+    if OVERLAP:
+        gdc_launch_dependents()  # the product that follows fetches its codes meanwhile
     span = table + spans_at + tl.program_id(1) // runs * _SPAN
     line = (tl.program_id(1) % runs * LINES + tl.arange(0, LINES)[:, None]) * (SIDE // _CHUNK)
     chunk, inside = tl.load(span).to(tl.int32) + line, line < tl.load(span + 1).to(tl.int32)
@@ -60,14 +63,19 @@ def write_source(
     count = tl.load(table + chunks_at + 2 * chunk + 1, mask=inside, other=0).to(tl.int32) // GRANULE * GRANULE
     width, source_width = width // GRANULE * GRANULE, source_width // _CHUNK * _CHUNK
     column, signs = tl.arange(0, SIDE)[None, :], _signs(values.dtype.element_ty, SIDE, ROTATION, W)
+    floored = tl.load(span + 2) != 0
     if OVERLAP:
-        gdc_launch_dependents()  # the product that follows fetches its codes meanwhile
+        if scales is not None:
+            prefetch_run(scales, 2 * width * (tl.program_id(0) + tl.program_id(1) == 0))
         gdc_wait()
     if scales is not None:
         scale = tl.load(scales + left + column, mask=column < count, other=0.0)
+    values += left + column
+    following = tl.load(values + tl.program_id(0).to(tl.int64) * width, mask=column < count, other=0.0)
     for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
-        given = values + tl.cast(token, tl.int64) * width + (left + column)
-        lines = tl.load(given, mask=column < count, other=0.0)
+        given, more = values + tl.cast(token, tl.int64) * width, token + tl.num_programs(0) < tokens
+        lines = following
+        following = tl.load(given + tl.num_programs(0) * width, mask=(column < count) & more, other=0.0)
         if scales is None:
             total = lines.to(tl.float32)
             for part in tl.range(1, parts, loop_unroll_factor=3):
@@ -81,8 +89,8 @@ def write_source(
             # As integers, magnitudes keep their order, and NaN is above all. So it reaches the token's outputs.
             most = tl.max(rotated.to(tl.int32, bitcast=True) & 0x7FFFFFFF).to(tl.float32, bitcast=True)
             step = tl.maximum(most * ROTATION**-0.5, _LEAST_RANGE, tl.PropagateNan.ALL) / _MOST_LEVEL
-            floor = tl.load(steps + token, mask=tl.load(span + 2) != 0, other=0.0)
-            step = tl.maximum(step, floor, tl.PropagateNan.ALL)
+            if scales is None:
+                step = tl.maximum(step, tl.load(steps + token, mask=floored, other=0.0), tl.PropagateNan.ALL)
             tl.store(steps + (first_span + tl.program_id(1)) * steps_width + token, step)
             # Adding 1.5 * 2**23 leaves the nearest integer in the low bits, several times faster than a conversion.
             written = (rotated * (ROTATION**-0.5 / step) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)

@@ -1,72 +1,92 @@
-"""What both product kernels do around their loop: finding a strip in the table, and scaling and storing its sums."""
+"""What the product kernels do around their loop: finding a strip in the table, and scaling and storing its sums.
 
-from triton.experimental import gluon
-from triton.experimental.gluon import language as gl
+A short program spends much of its time here, so no number is divided but by a shift.
+"""
+
+import triton
+import triton.language as tl
 
 from blrinfer.kernels.bands import Band, Segment
 
-_BAND, _SEGMENT = gl.constexpr(len(Band._fields)), gl.constexpr(len(Segment._fields))
+_BAND, _SEGMENT = tl.constexpr(len(Band._fields)), tl.constexpr(len(Segment._fields))
 
 
-@gluon.jit
-def _field(entry: gl.tensor, NUMBER: gl.constexpr) -> gl.tensor:
-    return gl.load(entry + NUMBER).to(gl.int32)
+@triton.jit
+def quotient(number: tl.tensor, DIVISOR: tl.constexpr) -> tl.tensor:
+    """Divide a number that is not negative by a power of two."""
+    return (number.to(tl.uint32) // DIVISOR).to(tl.int32)
 
 
-@gluon.jit
-def find_strip(table: gl.tensor, at: gl.tensor, strip: gl.tensor, ROWS: gl.constexpr) -> gl.tuple:
+@triton.jit
+def aligned(number: tl.tensor, GRANULE: tl.constexpr) -> tl.tensor:
+    """Return a multiple of the granule unchanged. This shows the compiler that it may move whole vectors."""
+    return quotient(number, GRANULE) * GRANULE
+
+
+@triton.jit
+def _field(entry: tl.tensor, NUMBER: tl.constexpr) -> tl.tensor:
+    return tl.load(entry + NUMBER).to(tl.int32)
+
+
+@triton.jit
+def find_strip(table: tl.tensor, at: tl.tensor, strip: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
     """Return the strip's first row within its band, the band's first five fields, its segments and their count."""
     band = table + at
     rows = _field(band, 0)
     while strip * ROWS >= rows:
-        strip -= gl.cdiv(rows, ROWS)
+        strip -= quotient(rows + (ROWS - 1), ROWS)
         band += _BAND
         rows = _field(band, 0)
     fields = rows, _field(band, 1), _field(band, 2), _field(band, 3), _field(band, 4)
-    return strip * ROWS, fields, table + _field(band, 5), gl.where(strip * ROWS < fields[1], _field(band, 6), 0)
+    return strip * ROWS, fields, table + _field(band, 5), _field(band, 6) * (strip * ROWS < fields[1])
 
 
-@gluon.jit
-def read_segment(segments: gl.tensor, number: gl.tensor) -> gl.tuple:
+@triton.jit
+def read_segment(segments: tl.tensor, number: tl.tensor) -> tl.tuple:
     entry = segments + number * _SEGMENT
-    return gl.load(entry), _field(entry, 1), _field(entry, 2), _field(entry, 3), _field(entry, 4), _field(entry, 5)
+    sizes = _field(entry, 1), _field(entry, 2), _field(entry, 3), _field(entry, 4), _field(entry, 5)
+    return tl.load(entry), sizes[0], sizes[1], sizes[2], sizes[3], sizes[4], tl.load(entry + 6)
 
 
-@gluon.jit
-def part_of(depth: gl.tensor, part: gl.tensor, parts: gl.tensor, STEP: gl.constexpr) -> gl.tuple:
-    """Return the first and the last column, plus one, of a program's part of a segment."""
-    steps = gl.cdiv(depth, STEP)
-    return steps * part // parts * STEP, gl.minimum(steps * (part + 1) // parts * STEP, depth)
+@triton.jit
+def part_of(depth: tl.tensor, job: tl.tensor, halvings: tl.tensor, STEP: tl.constexpr) -> tl.tuple:
+    """Return the first and the last column, plus one, of a job's part of a segment. The job's low bits name it."""
+    steps, part = quotient(depth + (STEP - 1), STEP), job & (1 << halvings) - 1
+    return (steps * part >> halvings) * STEP, (steps * (part + 1) >> halvings) * STEP
 
 
-@gluon.jit
-def rescaled(sums: gl.tensor, steps: gl.tensor, own_steps: gl.tensor) -> gl.tensor:
+@triton.jit
+def rescaled(sums: tl.tensor, steps: tl.tensor, own_steps: tl.tensor) -> tl.tensor:
     """Bring int32 sums from the unit that `steps` points to, for each token, to that of `own_steps`."""
-    return (sums.to(gl.float32) * (gl.load(steps) / gl.load(own_steps))).to(gl.int32)
+    return (sums.to(tl.float32) * (tl.load(steps) / tl.load(own_steps))).to(tl.int32)
 
 
-@gluon.jit
-def outputs_of(sums: gl.tensor, ends: gl.tuple, band: gl.tuple, corner: gl.tuple, UNIT: gl.constexpr) -> gl.tensor:
-    """Return the outputs of sums [tokens, rows] whose first token and row, and part, are `corner`."""
-    scales, steps, steps_width, bias, target, _, _ = ends
-    _, used_rows, first_column, first_scale, span = band
-    row = corner[1] + gl.arange(0, sums.shape[1], gl.SliceLayout(0, sums.type.layout))
-    scale = gl.load(scales + first_scale + row, mask=row < used_rows, other=0.0).to(gl.float32) * UNIT
-    values = sums.to(gl.float32) * scale[None, :]
+@triton.jit
+def load_scales(scales: tl.tensor, band: tl.tuple, row: tl.tensor) -> tl.tensor:
+    return tl.load(scales + band[3] + row, mask=row < band[1], other=0.0)
+
+
+@triton.jit
+def outputs_of(sums: tl.tensor, scale: tl.tensor, ends: tl.tuple, band: tl.tuple, at: tl.tuple) -> tl.tensor:
+    """Return the outputs of sums [tokens, rows]. `at` has their tokens and their rows within the band."""
+    steps, steps_width, bias, target, _, _ = ends
+    values = sums.to(tl.float32) * scale
     if steps is not None:
-        token = corner[0] + gl.arange(0, sums.shape[0], gl.SliceLayout(1, sums.type.layout))
-        values *= gl.load(steps + span * steps_width + token)[:, None]
+        values *= tl.load(steps + band[4] * aligned(steps_width, 16) + at[0])
     if bias is not None:
-        values += gl.load(bias + first_column + row, mask=row < used_rows, other=0.0).to(gl.float32)[None, :]
+        values += tl.load(bias + band[2] + at[1], mask=at[1] < band[1], other=0.0).to(tl.float32)
     return values.to(target.dtype.element_ty)
 
 
-@gluon.jit
-def store_outputs(values: gl.tensor, ends: gl.tuple, band: gl.tuple, corner: gl.tuple, GRANULE: gl.constexpr) -> None:
-    target, tokens, width = ends[4], ends[5], ends[6]
-    # Rounding to the granule changes no value, and shows the compiler that it may store whole vectors.
-    rows, first, width = band[0] // GRANULE * GRANULE, band[2] // GRANULE * GRANULE, width // GRANULE * GRANULE
-    token = gl.arange(0, values.shape[0], gl.SliceLayout(1, values.type.layout))[:, None]
-    row = corner[1] // 16 * 16 + gl.arange(0, values.shape[1], gl.SliceLayout(0, values.type.layout))[None, :]
-    start = target + (corner[2] * tokens + corner[0]).to(gl.int64) * width + first
-    gl.store(start + (token * width + row), values, mask=(token < tokens - corner[0]) & (row < rows))
+@triton.jit
+def store_outputs(
+    values: tl.tensor, ends: tl.tuple, band: tl.tuple, at: tl.tuple, part: tl.tensor, GRANULE: tl.constexpr
+) -> None:
+    target, tokens, width = ends[3], ends[4], aligned(ends[5], GRANULE)
+    start = target + ((part * tokens).to(tl.int64) * width + aligned(band[2], GRANULE)) + at[1]
+    tl.store(start + at[0].to(tl.int64) * width, values, mask=(at[0] < tokens) & (at[1] < aligned(band[0], GRANULE)))
+
+
+# Triton counts a function's globals in its caller's hash only once it has hashed that function. Without this, a
+# kernel's place in the disk cache would depend on which kernel a process used first.
+hash((find_strip, read_segment))

@@ -1,4 +1,7 @@
-"""The trellis kernels' configurations, and the rules that choose one for each of a layer's two factors."""
+"""The trellis kernels' configurations, and the rules that choose one for each of a layer's two factors.
+
+The rules come from `kernels/tune.py` on an H100.
+"""
 
 from typing import NamedTuple, cast
 
@@ -15,7 +18,18 @@ class StripConfig(NamedTuple):
     tokens: int
     warps: int
     split: int  # warps that share the depth between them
-    parts: int = 1  # programs that do
+    parts: int = 1  # programs that do, which is a power of two
+    registers: int = 255  # of a thread, at most, which sets how many programs a multiprocessor holds
+    ahead: int = 2  # steps of codes that are prefetched
+
+
+class UnpackedConfig(NamedTuple):
+    rows: int
+    tokens: int
+    depth: int  # bytes
+    warps: int
+    stages: int
+    parts: int = 1
 
 
 class WarpgroupConfig(NamedTuple):
@@ -43,27 +57,49 @@ def _obstacle(request: Request) -> str | None:
     return None
 
 
-def _parts(bands: Bands, rows: int, tokens: int, request: Request) -> int:
+def _parts(bands: Bands, rows: int, tokens: int, programs: int, request: Request, least: int = 512) -> int:
+    """Return how many programs share the depth: each gets `least` columns, and a multiprocessor `programs`."""
     jobs = max(1, bands.strips(rows)) * -(-request.tokens // tokens)
-    return max(1, min(request.processors // jobs, max(bands.depths, default=0) // 512))
+    most = min(programs * request.processors // jobs, max(bands.depths, default=0) // least)
+    return 1 << max(1, most).bit_length() - 1
+
+
+def _factors(request: Request) -> tuple[Bands, Bands]:
+    return cast(Schedule, request.plan.schedule)[:2]
 
 
 def on_hopper(request: Request) -> list[WarpgroupConfig] | str:
-    if obstacle := _obstacle(request) or (request.tokens <= 64 and "it needs over 64 tokens"):
+    if obstacle := _obstacle(request) or (request.tokens <= 32 and "it needs over 32 tokens"):
         return obstacle
-    tokens = 128 if request.tokens <= 128 else 256
-    return [
-        WarpgroupConfig(tokens, _parts(bands, HOPPER_STRIP, tokens, request))
-        for bands in cast(Schedule, request.plan.schedule)[:2]
-    ]
+    tokens, slots = (64, 8) if request.tokens <= 64 else (128, 4) if request.tokens <= 128 else (256, 4)
+    return [WarpgroupConfig(tokens, _parts(own, HOPPER_STRIP, tokens, 1, request), slots) for own in _factors(request)]
 
 
-def portable(request: Request) -> list[StripConfig] | str:
-    if obstacle := _obstacle(request):
-        return obstacle
+def _for_decoding(bands: Bands, request: Request) -> StripConfig:
+    """Return strips that are all on the card at once, with as many warps as fit and have some steps to take."""
+    strips, depth = bands.strips(16) / request.processors, max(bands.depths, default=0)
+    if request.tokens <= 8:
+        ahead = 2 * request.hopper  # prefetching pays only if it starts while the input is being rotated
+        if strips > 4 or depth < 2048:
+            return StripConfig(16, 8, 4, 4, 1, 72, ahead)
+        warps = 16 if (strips <= 1 and depth >= 4096) or (strips <= 2 and depth >= 8192) else 8
+        return StripConfig(16, 8, warps, warps, 1, 64, ahead)
     if request.tokens <= 16:
-        return [StripConfig(16, 8, 8, 8) if request.tokens <= 8 else StripConfig(32, 16, 8, 8)] * 2
-    return [
-        StripConfig(128, 64, 4, 1, _parts(bands, 64, 64, request))
-        for bands in cast(Schedule, request.plan.schedule)[:2]
-    ]
+        warps = 4 if strips > 4 else 8
+        return StripConfig(16 if strips <= 2 and depth >= 4096 else 32, 16, warps, warps, 1, 128)
+    if strips > 4:
+        return StripConfig(64, 32, 4, 2, 1, 168, 4)
+    return StripConfig(32, 32, 8, 8, _parts(bands, 32, 32, 1, request, 2048) if strips <= 0.5 else 1)
+
+
+def _portable(bands: Bands, request: Request) -> StripConfig | UnpackedConfig:
+    if request.tokens <= 32:
+        return _for_decoding(bands, request)
+    if request.tokens > 128:
+        return UnpackedConfig(128, 128, 128, 8, 3, _parts(bands, 128, 128, 2, request, 1024))
+    rows, split = (64, 2) if rounds_activations(request) else (128, 1)
+    return StripConfig(rows, 64, 4, split, _parts(bands, rows, 64, 2, request), ahead=8 // split)
+
+
+def portable(request: Request) -> list[StripConfig | UnpackedConfig] | str:
+    return _obstacle(request) or [_portable(bands, request) for bands in _factors(request)]
