@@ -14,9 +14,8 @@ sys.path.append(str(Path(__file__).parents[1]))  # for workbench/
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from blrinfer.converters.config import Config
 from blrinfer.formats.codecs import FLOAT
-from blrinfer.formats.grid import Grid, rotation_for
+from blrinfer.formats.grid import Grid
 from blrinfer.formats.rotated import RotatedLayout
 from blrinfer.formats.tlr import TLRLayout
 from blrinfer.formats.trellis import Trellis
@@ -25,7 +24,7 @@ from blrinfer.models.checkpoint.schema import FORMAT_VERSION, BlrinferConfig, la
 from blrinfer.models.joining import join_layers
 from blrinfer.models.layers import dense_layers, find_blocks, replace_layer, resize, weight_of
 from blrinfer.models.linear import CompressedLinear
-from workbench.synthetic import random_weight, varied_layout
+from workbench.synthetic import random_weight, rotated_layout, varied_layout
 
 HERE = Path(__file__).parent
 LLAMA_3_8B = HERE / "llama-3-8b.json"
@@ -53,20 +52,15 @@ def layouts_of(model: Any, variant: str) -> dict[str, TLRLayout | list[int]]:
 
 
 def coded_layouts(model: Any, bits: int, keep: float) -> dict[str, tuple[RotatedLayout, Trellis]]:
-    """Return each layer on the converter's grid: dense tiles at keep 1, and else low-rank ones of varied ranks.
+    """Return each layer's layout and codec.
 
     Half of the tiles have the rate that gives `bits` for each dense weight, and a quarter each one bit more and less.
     """
-    config, rate, found = Config(keep, bits=bits), round(bits / keep), {}
+    rate, found = round(bits / keep), {}
     steps = defaultdict[tuple[int, ...], Iterator[int]](lambda: cycle((0, 1, 0, -1)))
     for seed, (name, (height, width)) in enumerate(layer_shapes(model).items()):
-        heights, widths, alignment = config.tiling(height, width, model.config.hidden_size)
-        ranks = pivots = (widths,) * len(heights)
-        if keep < 1:
-            varied = varied_layout(height, width, Grid(len(heights), len(widths)), keep, seed=seed, rotated=True)
-            ranks, pivots = varied.ranks, varied.pivots
-        layout = RotatedLayout(heights, widths, ranks, pivots, alignment=alignment, rotation=rotation_for(*widths))
-        rates = tuple(tuple(rank and rate + next(steps[height, width]) for rank in row) for row in ranks)
+        layout = rotated_layout(height, width, model.config.hidden_size, keep, seed)
+        rates = tuple(tuple(rank and rate + next(steps[height, width]) for rank in row) for row in layout.ranks)
         found[name] = layout, Trellis(bits=rates, activations="int8")
     return found
 

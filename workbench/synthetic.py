@@ -8,9 +8,10 @@ from typing import Any
 
 import torch
 
+from blrinfer.converters.config import Config
 from blrinfer.formats.blast import Blast, BlastLayout
 from blrinfer.formats.codecs import FLOAT, Codec
-from blrinfer.formats.grid import Grid, spare_rank, tile_values
+from blrinfer.formats.grid import Grid, rotation_for, spare_rank, tile_values
 from blrinfer.formats.layout import Layout
 from blrinfer.formats.rotated import RotatedLayout
 from blrinfer.formats.tlr import PackedTLR, Side, TLRLayout
@@ -46,6 +47,16 @@ def varied_layout(
     rows = [chosen[start : start + len(widths)] for start in range(0, len(chosen), len(widths))]
     ranks, pivots = (tuple(tuple(tile[part] for tile in row) for row in rows) for part in (0, 1))
     return TLRLayout(heights, widths, ranks, pivots, side, alignment)
+
+
+def rotated_layout(height: int, width: int, hidden_size: int, keep: float, seed: int = 0) -> RotatedLayout:
+    """Return a layout on the converter's grid for trellis codes: dense tiles at keep 1, and else varied ranks."""
+    heights, widths, alignment = Config(keep, bits=4).tiling(height, width, hidden_size)
+    ranks = pivots = (widths,) * len(heights)
+    if keep < 1:
+        varied = varied_layout(height, width, Grid(len(heights), len(widths)), keep, seed=seed, rotated=True)
+        ranks, pivots = varied.ranks, varied.pivots
+    return RotatedLayout(heights, widths, ranks, pivots, alignment=alignment, rotation=rotation_for(*widths))
 
 
 def random_matrix(layout: TLRLayout, dtype: torch.dtype, device: torch.device | str) -> PackedTLR:
