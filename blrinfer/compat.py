@@ -106,6 +106,11 @@ def with_children(module: nn.Module, children: dict[str, nn.Module]) -> nn.Modul
     return shell
 
 
+def own_modules(module: nn.Module) -> dict[str, Any]:
+    """Return the dictionary that holds a module's children, which is the quickest way to walk hundreds of them."""
+    return module._modules
+
+
 def own_parameters(module: nn.Module) -> dict[str, Any]:
     """Return the dictionary that holds a module's parameters. Reading one as an attribute takes ten times as long."""
     return module._parameters
@@ -182,6 +187,13 @@ def can_compile_fullgraph(model: Any) -> bool:
 def apply_gate(experts: Any, gate_and_up: Tensor) -> Tensor:
     """Apply the gated activation of transformers' stacked experts: [tokens, 2 * neurons] -> [tokens, neurons]."""
     return experts._apply_gate(gate_and_up)
+
+
+def has_plain_gate(experts: Any) -> bool:
+    """Return whether transformers' stacked experts multiply `act_fn` of the gate by the other half, and no more."""
+    from transformers.integrations.moe import _default_apply_gate
+
+    return getattr(type(experts), "_apply_gate", None) is _default_apply_gate
 
 
 def after_expert(experts: Any, output: Tensor, number: int) -> Tensor:

@@ -286,6 +286,18 @@ def test_apply_gate_activates_the_first_half():
     torch.testing.assert_close(compat.apply_gate(experts, torch.cat([gate, up], 1)), nn.functional.silu(gate) * up)
 
 
+def test_has_plain_gate_tells_a_model_with_a_gate_of_its_own():
+    experts = tiny.model("mixtral").model.layers[0].mlp.experts
+    assert compat.has_plain_gate(experts)
+    experts.__class__ = import_module("transformers.models.gpt_oss.modeling_gpt_oss").GptOssExperts
+    assert not compat.has_plain_gate(experts)
+
+
+def test_own_modules_are_the_children():
+    module = nn.Sequential(nn.ReLU())
+    assert compat.own_modules(module) == dict(module.named_children())
+
+
 def test_after_expert_applies_a_norm_only_where_there_is_one():
     experts, output = tiny.model("mixtral").model.layers[0].mlp.experts, torch.randn(3, 64)
     assert compat.after_expert(experts, output, 2) is output

@@ -24,6 +24,7 @@ _LLAMA = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 128,
 }
+_ROUTED = {"num_local_experts": 3, "num_experts_per_tok": 2}
 CONFIGS = {
     "llama": lambda: transformers.LlamaConfig(**_LLAMA, tie_word_embeddings=True),
     "qwen2": lambda: transformers.Qwen2Config(**_LLAMA),
@@ -38,6 +39,11 @@ MORE_CONFIGS = {
     "gemma2": lambda: transformers.Gemma2Config(**_LLAMA, head_dim=16, sliding_window=16),
     "opt": lambda: transformers.OPTConfig(**_LLAMA, ffn_dim=184, word_embed_proj_dim=48, init_std=0.1),
     "mixtral": lambda: transformers.MixtralConfig(**_LLAMA, num_local_experts=4),
+    "qwen3-moe": lambda: transformers.Qwen3MoeConfig(**_LLAMA, **_ROUTED, moe_intermediate_size=48, head_dim=16),
+    "qwen2-moe": lambda: transformers.Qwen2MoeConfig(
+        **_LLAMA, num_experts=3, num_experts_per_tok=2, moe_intermediate_size=48, shared_expert_intermediate_size=64
+    ),
+    "granite-moe": lambda: transformers.GraniteMoeConfig(**_LLAMA, **_ROUTED),
 }
 QUICK = {"samples": 16, "seq_len": 32, "device": "cpu", "progress": False}
 RUN = Run(memory_budget(HOST), SINGLE_PROCESS, scratch=None, progress=False)

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from itertools import cycle
 from typing import Any
@@ -17,6 +18,8 @@ from blrinfer.formats.rotated import RotatedLayout
 from blrinfer.formats.tlr import PackedTLR, Side, TLRLayout
 from blrinfer.formats.trellis import BITS, Trellis
 from blrinfer.formats.weight import Weight
+from blrinfer.models.experts import SplitExperts, split_experts
+from blrinfer.models.linear import CompressedLinear
 
 
 def varied_layout(
@@ -127,3 +130,25 @@ def random_weight(layout: Layout, dtype: torch.dtype, device: torch.device | str
         factors = [torch.randn(layout.shape, dtype=exact, device=device) / math.sqrt(layout.shape[1])]
     without_headroom = type("WholeRange", (type(codec),), {"headroom": 1.0})(**asdict(codec))
     return Weight.encode(layout, factors, without_headroom, dtype)._replace(codec=codec)
+
+
+def experts_of(weights: Sequence[Sequence[Weight]], family: str = "Qwen3Moe") -> SplitExperts:
+    """Return the experts of a family of transformers with these gate, up and down weights, and any biases random.
+
+    Each up weight is given its gate's input scales, as the converter does.
+    """
+    import transformers
+
+    neurons, hidden = weights[0][0].shape
+    sizes = {"hidden_size": hidden, "intermediate_size": neurons, "moe_intermediate_size": neurons}
+    config = getattr(transformers, f"{family}Config")(num_hidden_layers=1, num_local_experts=len(weights), **sizes)
+    with torch.device("meta"):
+        split_experts(model := transformers.AutoModel.from_config(config))
+    experts = model.layers[0].mlp.experts
+    for expert, own in zip(experts.each, weights, strict=True):
+        if all(isinstance(weight.layout, RotatedLayout) for weight in own[:2]):
+            own[1].stored[2][0].copy_(own[0].stored[2][0])
+        for (name, dense), weight in zip(list(expert.items()), own, strict=True):
+            bias = weight.stored[0][-1].new_empty(weight.shape[0]).normal_(std=0.3)
+            expert[name] = CompressedLinear(weight, None if dense.bias is None else bias)
+    return experts.requires_grad_(False)

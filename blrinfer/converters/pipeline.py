@@ -6,7 +6,7 @@ import warnings
 import torch
 
 from blrinfer.converters.activations import round_activations
-from blrinfer.converters.allocation.budget import Budget, at_least
+from blrinfer.converters.allocation.budget import Budget, at_least, trellis_or_empty
 from blrinfer.converters.blocks.compressor import BlockCompressor
 from blrinfer.converters.calibration.data import Split
 from blrinfer.converters.calibration.drift import Streams
@@ -28,6 +28,7 @@ from blrinfer.models.streaming import StreamedModel
 from blrinfer.sizes import duration
 
 Limits = tuple[float, float]  # values and bytes
+_GROUPED_BITS = 5  # a value, up to which experts take the trellis code alone. One in another codec would part them all
 _STARVED_SHARE = 0.75  # of the mean size. Other text will reach an expert that calibration missed, so it keeps this
 
 
@@ -53,9 +54,12 @@ def _allocate(run: Conversion, tower: int, surveys: dict[int, BlockSurvey], limi
     sizes = {(index, name): size for index, own in surveys.items() for name, size in own.sizes.items()}
     limits = limits[0] - sum(map(torch.numel, others)), limits[1] - sum(weight.nbytes for weight in others)
     nbytes = limits[1] < math.inf
-    floor = _STARVED_SHARE * limits[nbytes] / max(1, sum(weight_of(layers[name]).numel() for name in surveyed))
+    dense = max(1, sum(weight_of(layers[name]).numel() for name in surveyed))
+    floor, low_rate = _STARVED_SHARE * limits[nbytes] / dense, 8 * limits[1] <= _GROUPED_BITS * min(dense, limits[0])
     for own in surveys.values():
         found = own.units[""][0].layers
+        for name in (name for group in own.wiring.experts for name in group if low_rate):
+            found[name] = trellis_or_empty(found[name])
         found |= {name: [at_least(encoding, floor, nbytes) for encoding in found[name]] for name in own.starved}
     return Budget(units, limits, config.global_allocation, sizes, config.size_flag)
 

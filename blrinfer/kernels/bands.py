@@ -9,16 +9,32 @@ band's rows.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 from blrinfer.formats.layout import round_up
-from blrinfer.formats.rotated import RotatedLayout
+from blrinfer.formats.tlr import Tile, TLRLayout
 from blrinfer.formats.trellis import BLOCK, Panel, TrellisFactor
 
 PADDING = 128  # the deepest step of any product
 CHUNK = 64  # columns of the source that a warp multiplies at a time
+VECTOR_BYTES = 16
+BEYOND = 2**30  # the rows of the band that ends a list, where a search for a strip that the layer lacks stops
+
+
+class Member(NamedTuple):
+    """A layer's tiles and their panels. An empty layer has no panels, and none of its tensors is read."""
+
+    layout: TLRLayout
+    outer: Mapping[Tile, Panel]
+    inner: Mapping[Tile, Panel]
+    offsets: Sequence[int]  # of the outer codes and scales and of the inner ones, from the pointers that a kernel gets
+
+    @classmethod
+    def of(cls, layout: TLRLayout, factors: Sequence[TrellisFactor], offsets: Sequence[int] = (0,) * 4) -> "Member":
+        outer, inner = (dict(zip(own.tiles, own.panels, strict=True)) for own in factors)
+        return cls(layout, outer, inner, offsets)
 
 
 class Band(NamedTuple):
@@ -82,14 +98,31 @@ class Schedule(NamedTuple):
     width: int  # of the whole source
 
 
+class Entry(NamedTuple):
+    """The start of an expert's row in a directory: the places of its schedule, and the counts of its spans."""
+
+    inner: int
+    outer: int
+    inputs: int
+    input_spans: int
+    intermediates: int
+    intermediate_spans: int
+    chunks: int
+    input_scales: int  # their offset, in vectors
+
+
+FIELDS = Entry(*range(len(Entry._fields)))
+
+
 def _append(table: list[int], entries: Iterable[Sequence[int]]) -> int:
     at = len(table)
     table.extend(field for entry in entries for field in entry)
     return at
 
 
-def _segment(panel: Panel, source: int, rescales: bool = False) -> Segment:
-    return Segment(panel.codes, -(-panel.columns // BLOCK), panel.used_columns, panel.bits, source, int(rescales))
+def _segment(panel: Panel, offset: int, source: int, rescales: bool = False) -> Segment:
+    blocks = -(-panel.columns // BLOCK)
+    return Segment(offset + panel.codes, blocks, panel.used_columns, panel.bits, source, int(rescales))
 
 
 def _place_bands(bands: list[tuple[Band, list[Segment]]], table: list[int]) -> Bands:
@@ -101,36 +134,43 @@ def _place_bands(bands: list[tuple[Band, list[Segment]]], table: list[int]) -> B
         placed.append(band._replace(segments_at=at, segments=len(own)))
     granule = math.gcd(8, *(size for band in placed for size in (band.rows, band.target)))
     rows, depths = tuple(band.rows for band in placed), tuple(entry[0] for entry in by_depth)
-    return Bands(_append(table, placed), rows, depths, granule, levels)
+    return Bands(_append(table, [*placed, Band(BEYOND, 0, 0, 0, 0, 0, 0)]), rows, depths, granule, levels)
 
 
-def place_schedule(layout: RotatedLayout, outer: TrellisFactor, inner: TrellisFactor, table: list[int]) -> Schedule:
-    """Append a layer's bands, segments, spans and chunks to `table`, and return their places."""
-    low_rank = [tile for tile in layout.tiles if tile.kind == "low-rank"]
-    *starts, middle = accumulate((round_up(tile.rank, PADDING) for tile in low_rank), initial=0)
-    *lefts, width = accumulate((round_up(size, PADDING) for size in layout.widths), initial=middle)
-    start_of, panel_of = dict(zip(low_rank, starts, strict=True)), dict(zip(outer.tiles, outer.panels, strict=True))
+def intermediate_width(members: Sequence[Member]) -> int:
+    return sum(round_up(tile.rank, PADDING) for own in members for tile in own.layout.tiles if tile.kind == "low-rank")
 
-    first = [
-        (
-            Band(round_up(t.rank, PADDING), t.rank, start_of[t], panel.scales, 0, 0, 0),
-            [_segment(panel, lefts[t.column])],
-        )
-        for t, panel in zip(inner.tiles, inner.panels, strict=True)
-    ]
-    second, spans = [], [Span(middle // CHUNK, (width - middle) // CHUNK, 0)]
-    for row, (top, height) in enumerate(zip(accumulate(layout.heights, initial=0), layout.heights, strict=False)):
-        dense = [_segment(panel_of[t], lefts[t.column]) for t in outer.tiles if t.row == row and t.kind == "dense"]
-        own = [tile for tile in low_rank if tile.row == row]
-        factored = [_segment(panel_of[t], start_of[t], bool(dense) and t is own[0]) for t in own]
-        if own:
-            chunks = sum(round_up(tile.rank, PADDING) for tile in own) // CHUNK
-            spans.append(Span(start_of[own[0]] // CHUNK, chunks, int(bool(dense))))
-        second.append((Band(height, height, top, top, len(spans) - 1 if own else 0, 0, 0), dense + factored))
 
-    parts = [(0, middle), *zip(accumulate(layout.widths, initial=0), layout.widths, strict=False)]
+def place_schedule(members: Sequence[Member], widths: Sequence[int], middle: int, table: list[int]) -> Schedule:
+    """Append the bands, segments, spans and chunks of layers that read one input to `table`, and return their places.
+
+    The layers' outputs follow one another. Their tiles have these `widths`, and the input starts at column `middle`.
+    """
+    *lefts, width = accumulate((round_up(size, PADDING) for size in widths), initial=middle)
+    first, second, spans = [], [], [Span(middle // CHUNK, (width - middle) // CHUNK, 0)]
+    end = target = 0
+    for layout, outer, inner, (outer_codes, outer_scales, inner_codes, inner_scales) in members:
+        low_rank = [tile for tile in layout.tiles if tile.kind == "low-rank"]
+        *starts, end = accumulate((round_up(tile.rank, PADDING) for tile in low_rank), initial=end)
+        start_of = dict(zip(low_rank, starts, strict=True))
+        for t, panel in inner.items():
+            band = Band(round_up(t.rank, PADDING), t.rank, start_of[t], inner_scales + panel.scales, 0, 0, 0)
+            first.append((band, [_segment(panel, inner_codes, lefts[t.column])]))
+        for row, (top, height) in enumerate(zip(accumulate(layout.heights, initial=0), layout.heights, strict=False)):
+            dense = [t for t in outer if t.row == row and t.kind == "dense"]
+            own = [tile for tile in low_rank if tile.row == row]
+            segments = [_segment(outer[t], outer_codes, lefts[t.column]) for t in dense]
+            segments += [_segment(outer[t], outer_codes, start_of[t], bool(dense) and t is own[0]) for t in own]
+            if own:
+                chunks = sum(round_up(tile.rank, PADDING) for tile in own) // CHUNK
+                spans.append(Span(start_of[own[0]] // CHUNK, chunks, int(bool(dense))))
+            used, span = height * bool(outer), len(spans) - 1 if own else 0
+            second.append((Band(height, used, target + top, outer_scales + top, span, 0, 0), segments))
+        target += layout.shape[0]
+
+    parts = [(0, middle), *zip(accumulate(widths, initial=0), widths, strict=False)]
     reads = ((left + n, size - n) for left, size in parts for n in range(0, round_up(size, PADDING), CHUNK))
-    inputs = Spans(_append(table, spans[:1]), 0, 1, spans[0].chunks, math.gcd(8, *layout.widths))
+    inputs = Spans(_append(table, spans[:1]), 0, 1, spans[0].chunks, math.gcd(8, *widths))
     rest = Spans(_append(table, spans[1:]), 1, len(spans) - 1, max((span.chunks for span in spans[1:]), default=0), 8)
     bands = _place_bands(first, table), _place_bands(second, table)
     return Schedule(*bands, inputs, rest, _append(table, reads), middle, width)

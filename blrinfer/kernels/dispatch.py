@@ -194,6 +194,11 @@ def _then_interleaved(request: Request, route: Route) -> Route:
     return route._replace(run=run)
 
 
+def name_of(kernel: Kernel, request: Request) -> str:
+    codec = request.codec.name + " with int8 activations" * trellis.rounds_activations(request)
+    return kernel.name.format(triton="triton" if request.hopper else "triton-portable", codec=codec)
+
+
 def bind(request: Request, choices: Sequence[Choice]) -> Route:
     """Return the route that runs the layer on these kernels."""
     plan, (kernels, configs) = request.plan, zip(*choices, strict=True)
@@ -201,9 +206,7 @@ def bind(request: Request, choices: Sequence[Choice]) -> Route:
     in_place = kernels[-1] is KERNELS["portable"] and configs[-1].block_m <= tuning.DECODE_TOKENS
     plain = request._replace(variant=request.variant._replace(bias=False))
     last = plain if plan.interleaved and not in_place else request._replace(interleave=plan.interleaved)
-    triton = "triton" if request.hopper else "triton-portable"
-    codec = request.codec.name + " with int8 activations" * trellis.rounds_activations(request)
-    names = tuple(kernel.name.format(triton=triton, codec=codec) for kernel in kernels)
+    names = tuple(name_of(kernel, request) for kernel in kernels)
     if kernels[0].whole_layer:
         widths = () if kernels[0].rotates else plan.intermediates
         route = Route(kernels, names * len(plan.factor_shapes), kernels[0].bind(last, configs[0]), widths, Replayer())

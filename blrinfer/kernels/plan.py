@@ -24,7 +24,7 @@ from blrinfer.formats.rotated import RotatedLayout
 from blrinfer.formats.tlr import TLRLayout
 from blrinfer.formats.trellis import BLOCK, Panel, TrellisFactor
 from blrinfer.formats.weight import parse_key
-from blrinfer.kernels.bands import place_schedule
+from blrinfer.kernels.bands import Member, intermediate_width, place_schedule
 
 WORKSPACE_BYTES = 256 * 2**20  # for the intermediates of one call
 RUN_TOKENS = 1024  # a long input goes through the stages in runs of a multiple of this
@@ -311,8 +311,8 @@ class Plan:
         self.unpacking = {number: place_panels(own.panels, self.table) for number, own in trellises.items()}
         self.schedule = None
         if isinstance(layout, RotatedLayout) and trellises:
-            outer, inner = cast(list[TrellisFactor], self.codecs[:2])
-            self.schedule = place_schedule(layout, outer, inner, self.table)
+            members = [Member.of(layout, cast(list[TrellisFactor], self.codecs[:2]))]
+            self.schedule = place_schedule(members, layout.widths, intermediate_width(members), self.table)
 
     def new_table(self, device: torch.device | str) -> Tensor:
         return torch.tensor(self.table, dtype=torch.int64, device=device)

@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
-from blrinfer.compat import after_expert, apply_gate, without_parameters
+from blrinfer.compat import after_expert, apply_gate, has_plain_gate, without_parameters
+from blrinfer.kernels.experts.grouped import GroupedExperts
+from blrinfer.models.grouping import Grouping
 
 
 class _Part(NamedTuple):
@@ -55,6 +58,7 @@ class SplitExperts(nn.Module):
         )
         # Kept for its activation. The tuple hides it from loaders, which would look in it for weights.
         self._original: tuple[Any] = (without_parameters(stacked),)
+        self._grouping = Grouping()
         for name, child in stacked.named_children():
             if child.state_dict() and not any(stack.startswith(f"{name}.") for stack in self._shapes):
                 self.add_module(name, child)  # such as a norm after each expert
@@ -107,22 +111,60 @@ class SplitExperts(nn.Module):
             found |= {f"{stack}_bias": joined(layers, "bias")} if self._has_bias else {}
         return found
 
+    def _activate(self, outputs: Tensor) -> Tensor:
+        """Return the neurons, from the outputs of the layers that read the input, side by side."""
+        original = self._original[0]
+        if "gating" not in self._parts:
+            return original.act_fn(outputs)
+        if hasattr(original, "has_gate"):
+            return apply_gate(original, outputs)
+        activation = original.act_fn if hasattr(original, "act_fn") else original.mlp.activation_fn
+        gate, up = outputs.chunk(2, 1)
+        return activation(gate) * up
+
     def _expert(self, number: int, x: Tensor) -> Tensor:
-        expert, original = self.each[number], self._original[0]
-        if "gating" not in expert:
-            neurons = original.act_fn(expert["upward"](x))
-        elif hasattr(original, "has_gate"):
-            neurons = apply_gate(original, torch.cat([expert["gating"](x), expert["upward"](x)], 1))
-        else:
-            activation = original.act_fn if hasattr(original, "act_fn") else original.mlp.activation_fn
-            neurons = activation(expert["gating"](x)) * expert["upward"](x)
-        return after_expert(original, expert["out"](neurons), number)
+        expert, (*first, last) = self.each[number], self._parts
+        neurons = self._activate(torch.cat([expert[name](x) for name in first], 1))
+        return after_expert(self._original[0], expert[last](neurons), number)
+
+    @property
+    def activation(self) -> Callable[[Tensor], Tensor] | None:
+        """What a grouped launch runs between its stages. None is SwiGLU, which its kernels have within them."""
+        original = self._original[0]
+        silu = type(getattr(original, "act_fn", None)).__name__ in ("SiLU", "SiLUActivation")
+        plain = "gating" in self._parts and (has_plain_gate(original) or not hasattr(original, "has_gate"))
+        return None if silu and plain else self._activate
+
+    def grouped(self) -> GroupedExperts | str:
+        """Return what runs all experts together when no gradient is needed, or why they run one after another."""
+        if getattr(self._original[0], "has_post_expert_norm", False):
+            return "each is followed by a norm"
+        return self._grouping.of(self.each)
+
+    def kernels(self, tokens: int, top_k: int) -> tuple[str, ...]:
+        """Return the names of the kernels that run each stage of the experts when no gradient is needed."""
+        if isinstance(grouped := self.grouped(), str):
+            return (f"one after another, because {grouped}",)
+        return grouped.kernels(tokens, top_k)
+
+    def _grouped_for(self, x: Tensor) -> GroupedExperts | None:
+        if is_compiling() or type(x) is not Tensor:
+            return None
+        if torch.is_grad_enabled():
+            self._grouping.doubt_scales()
+            return None
+        if isinstance(grouped := self.grouped(), str) or (x.device, x.dtype) != grouped.variant[:2]:
+            return None
+        kind = x.device.type
+        return None if torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) != x.dtype else grouped
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         """Sum the routed experts' weighted outputs. hidden_states: [..., hidden]; the others: [tokens, top_k]."""
-        total = torch.zeros_like(rows := hidden_states.flatten(0, -2))
+        if grouped := self._grouped_for(rows := hidden_states.flatten(0, -2)):
+            return grouped(rows, top_k_index, top_k_weights, self.activation).view_as(hidden_states)
+        total = torch.zeros_like(rows)
         for number in top_k_index.unique().tolist():
-            if number < len(self.each):  # the index after the last stands for no expert
+            if 0 <= number < len(self.each):  # any other index stands for no expert
                 tokens, slots = torch.where(top_k_index == number)
                 y = self._expert(number, rows[tokens]) * top_k_weights[tokens, slots, None]
                 total.index_add_(0, tokens, y.to(total.dtype))
@@ -134,15 +176,16 @@ class MaskedExperts(SplitExperts):
 
     def forward(self, hidden_states: Tensor) -> Tensor:  # type: ignore[override]
         """hidden_states: [experts × tokens, hidden]. Zeros give zeros, so those rows are skipped."""
-        total = torch.zeros_like(rows := hidden_states.view(len(self.each), -1, hidden_states.shape[-1]))
-        for number, routed in enumerate(rows.any(-1)):
-            if len(tokens := routed.nonzero()[:, 0]):
-                total[number, tokens] = self._expert(number, rows[number, tokens]).to(total.dtype)
-        return total.view_as(hidden_states)
+        routed = hidden_states.view(len(self.each), -1, hidden_states.shape[-1]).any(-1)
+        choices = torch.where(routed, torch.arange(len(routed), device=routed.device)[:, None], -1).view(-1, 1)
+        return super().forward(hidden_states, choices, hidden_states.new_ones(choices.shape))
 
 
 class SortedExperts(SplitExperts):
     """One layer of each expert, given the tokens in the order of their experts, as JetMoE's are."""
+
+    def grouped(self) -> str:
+        return "the model counts each one's tokens on the host"
 
     def forward(self, inputs: Tensor, expert_size: list[int]) -> Tensor:  # type: ignore[override]
         pairs = zip(self.each, inputs.split(expert_size), strict=True)

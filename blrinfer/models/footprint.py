@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from blrinfer.errors import BlrinferError, option
+from blrinfer.kernels.experts.grouped import workspace_values
 from blrinfer.kernels.plan import WORKSPACE_BYTES
 from blrinfer.models.devices import running_dtype
 from blrinfer.models.layers import context_length, find_blocks, is_dense, shape_of, source_shape_of, target_layers
@@ -82,7 +83,11 @@ def running_memory(model: Any, weights: int, context: int | None) -> dict[str, i
     shapes = [source_shape_of(layer) for layer in target_layers(model).values()]
     cache, masks = _attention_bytes(config, context, itemsize)
     # A gated MLP holds three results of its width at once, and a coded layer is unpacked for a long input.
-    activations = context * (3 * max(map(max, shapes)) + 4 * config.hidden_size) + max(map(math.prod, shapes))
+    mlp = context * 3 * max(map(max, shapes))
+    if type(top_k := getattr(config, "num_experts_per_tok", None)) is int:
+        neurons = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
+        mlp = max(mlp, workspace_values(context, top_k, config.hidden_size, neurons if type(neurons) is int else 0))
+    activations = mlp + context * 4 * config.hidden_size + max(map(math.prod, shapes))
     workspace = activations * itemsize + masks + WORKSPACE_BYTES + LIBRARY_BYTES
     parts = {"weights": weights, "kv_cache": cache, "workspace": workspace, "cuda_context": CUDA_CONTEXT_BYTES}
     return {"context": context, **parts, "total": sum(parts.values())}

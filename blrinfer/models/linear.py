@@ -85,6 +85,10 @@ class CompressedLinear(Joinable):
         return Weight.from_tensors(self.layout, self.codec, self._tensors())
 
     @property
+    def key(self) -> str:
+        return self._key
+
+    @property
     def dtype(self) -> torch.dtype:
         """The type that the layer computes in."""
         return next(tensor.dtype for tensor in self._tensors() if tensor.is_floating_point())

@@ -15,9 +15,23 @@ from blrinfer.kernels.backends import Card
 from blrinfer.kernels.gemm import program
 from blrinfer.kernels.launch import Launcher
 from blrinfer.kernels.plan import stages
-from tests.kernels.cases import ALIGNED, MONARCH, NARROW, ROTATED, SMALL, STORAGES, BlastCase, Case, CodeCase, layout
+from tests.kernels.cases import (
+    ALIGNED,
+    MONARCH,
+    NARROW,
+    ROTATED,
+    SMALL,
+    STORAGES,
+    BlastCase,
+    Case,
+    CodeCase,
+    layout,
+    rotated,
+)
+from tests.kernels.test_experts import on_a_card, routed_input
+from tests.kernels.test_trellis import INT8
 from tests.linalg.cases import random_tlr
-from workbench.synthetic import varied_layout
+from workbench.synthetic import experts_of, random_weight, varied_layout
 
 triton = pytest.importorskip("triton")
 
@@ -237,3 +251,18 @@ def test_interleaving_moves_whole_vectors(monkeypatch):
     configs, x = (tuning.PortableConfig(64, 64, 64, 4, 3),) * 2, case.input(40)
     case.run_layer(x, case.route_with(configs, False).run)
     assert len(built) == 3 and not re.search(r"(ld|st)\.global\.b(16|32) ", built[-1].asm["ptx"])
+
+
+@pytest.mark.parametrize(("capability", "tokens"), [(86, 1), (90, 300)])
+def test_grouped_experts_take_few_launches_that_move_whole_vectors(capability, tokens, monkeypatch):
+    built, layers = compile_only(monkeypatch, capability), (rotated([128], [256], [[None]], 64),) * 2
+    on_a_card(monkeypatch, capability // 10, 84)
+    layers += (rotated([256], [128], [[None]], 64),)
+    experts = experts_of([[random_weight(own, torch.bfloat16, "cpu", INT8) for own in layers] for _ in range(4)])
+    with torch.no_grad():
+        experts(*routed_input(experts, tokens, 2))
+    assert len(built) == 5 + (tokens > 1)
+    for kernel in built[tokens > 1 :]:
+        assert re.search(r"(ld|st)\.global\S*\.v4", kernel.asm["ptx"])
+        assert not re.search(r"st\.global\.b8 ", kernel.asm["ptx"])
+        assert kernel.metadata.shared <= (HOPPER_SHARED_BYTES if capability == 90 else SMALL_CARD_SHARED_BYTES)

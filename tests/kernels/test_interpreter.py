@@ -26,6 +26,7 @@ from blrinfer.kernels.tuning import PortableConfig
 from blrinfer.models.embeddings import EMBEDDING_BITS
 from blrinfer.models.linear import CompressedLinear
 from tests.kernels.cases import BLASTS, ROTATED, SMALL, STORAGES, BlastCase, Case, CodeCase, layout, layouts
+from tests.kernels.test_experts import INTERPRETED, check_experts, mixed_experts, on_a_card
 from tests.kernels.test_head import check_head
 from tests.kernels.test_trellis import check_product, check_unpacking, trellis_case
 from tests.linalg.cases import NAMED
@@ -180,6 +181,15 @@ if os.environ.get("TRITON_INTERPRET") == "1":
         monkeypatch.setattr(layer, "_Unpacking", lambda _, bands: partial(levels_in_torch, case, bands))
         check_product(case, 67, case.route_with([UnpackedConfig(64, 64, 128, 4, 2, parts)] * 2, False, 1))
 
+    @pytest.mark.parametrize(("family", "shape", "tokens", "top_k"), INTERPRETED)
+    def test_grouped_experts(family, shape, tokens, top_k, monkeypatch):
+        from blrinfer.kernels.trellis import layer
+        from tests.kernels.plain_trellis import plain_product
+
+        on_a_card(monkeypatch, 8, 1)
+        monkeypatch.setattr(layer, "trellis_product", plain_product)
+        check_experts(mixed_experts(family, *shape, torch.float16, "cpu"), tokens, top_k)
+
     @pytest.mark.parametrize("storage", EMBEDDING_BITS)
     def test_a_quantized_head(storage, monkeypatch):
         monkeypatch.setattr(backends, "card_of", lambda _: Card(8, 2))
@@ -208,5 +218,5 @@ else:
         result = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout[-5000:]
         count = 3 * len(SMALL) + 2 * len(NAMED) + 3 * len(BLASTS) + 5 * len(STORAGES) + 2 * len(SLICES) + 3
-        count += len(ROTATED) + len(EMBEDDING_BITS) + len(STORAGES) + 1 + len(TRELLIS_PRODUCTS)
+        count += len(ROTATED) + len(EMBEDDING_BITS) + len(STORAGES) + 1 + len(TRELLIS_PRODUCTS) + len(INTERPRETED)
         assert f"{count} passed" in result.stdout

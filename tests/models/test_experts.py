@@ -39,5 +39,6 @@ def test_experts_get_sizes_of_their_own_and_an_unreached_one_stays_a_fair_copy(s
     layers = [layer for layer in summarize(model)["layers"] if ".experts." in layer["name"]]
     ((name, most),) = size.items()
     shares = {layer["name"]: layer["keep" if name == "keep" else "bits_per_weight"] for layer in layers}
+    assert {layer["storage"] for layer in layers if layer["keep"]} == {"trellis" if name == "bits" else "float"}
     assert len(set(shares.values())) > 2 and model.config.quantization_config.report[name] <= most
     assert min(share for key, share in shares.items() if key.startswith("layers.1.mlp.experts.each.3.")) > 0.7 * most

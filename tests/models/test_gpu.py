@@ -44,6 +44,19 @@ def test_graph_replay_generates_as_plain_generate_does(name, backend, monkeypatc
     assert relative_error(torch.cat(ours.logits), expected.double()) < 5e-3
 
 
+def test_experts_decode_from_a_graph_and_give_the_logits_of_their_loop(monkeypatch):
+    model = blrinfer.compress(tiny.model("granite-moe"), bits=3, **tiny.QUICK).to("cuda", torch.float16)
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
+    options = {"do_sample": False, "min_new_tokens": 20, "output_logits": True, "return_dict_in_generate": True}
+    ours = completion.generate(model, PROMPT[:, :1], 20, **options)
+    monkeypatch.setenv("BLRINFER_BACKEND", "torch")
+    with torch.no_grad():
+        expected = model(ours.sequences[:, :-1]).logits[0].double()
+    errors = (torch.cat(ours.logits) - expected).norm(dim=1) / expected.norm(dim=1)
+    assert len(replays) >= 18 and errors.median() < 5e-3  # a last bit can send a token to another expert
+
+
 @pytest.mark.parametrize("structure", ["monarch", "blast"])
 def test_other_structures_generate_under_compile_and_in_a_graph(structure):
     model = blrinfer.compress(tiny.model(), 0.6, structure=structure, **tiny.QUICK | {"device": "cuda"})

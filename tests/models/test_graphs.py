@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import blrinfer
+from blrinfer.models import grouping
 from blrinfer.models.generation import completion, graphs
 from tests import tiny
 
@@ -130,6 +131,24 @@ def test_a_call_that_cannot_be_replayed_says_why(models, options, cause):
     with pytest.warns(UserWarning, match=f"without a CUDA graph, because .*{cause}"):
         assert torch.equal(seeded(models[0], **options), seeded(models[1], **options))
     assert Recording.replays == 0
+
+
+def test_experts_decode_from_a_graph_if_they_run_together(monkeypatch):
+    def on_every_expert(_, x, choices, weights, activation):
+        shares = (weights[..., None] * (choices[..., None] == torch.arange(3))).sum(1)
+        return sum(experts._expert(number, x) * shares[:, number, None] for number in range(3))
+
+    record_graphs(monkeypatch)
+    (dense := tiny.model("qwen3-moe")).config.num_hidden_layers = 1
+    del dense.model.layers[1]
+    assert "dense" in graphs.obstacle(dense, 16)
+    model, prompt = blrinfer.compress(dense, bits=3, **tiny.QUICK).float(), torch.tensor([[0, 8, 9, 10]])
+    assert "one after another" in graphs.obstacle(model, 16)
+    experts, options = model.model.layers[0].mlp.experts, {"do_sample": False, "min_new_tokens": 12}
+    expected = completion.generate(model, prompt, 12, **options)
+    monkeypatch.setattr(grouping, "obstacle_on", lambda *_: None)
+    monkeypatch.setattr(grouping.GroupedExperts, "__call__", on_every_expert)
+    assert torch.equal(completion.generate(model, prompt, 12, **options), expected) and Recording.replays == 10
 
 
 def test_on_a_cpu_it_says_so(checkpoint):

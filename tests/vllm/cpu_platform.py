@@ -22,6 +22,12 @@ _EXTENSION.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAut
 _EXTENSION.impl("compute_slot_mapping_kernel_impl", _map_slots, "CompositeExplicitAutograd")
 
 
+def _topk_softmax(weights, ids, _, logits, renormalize, *__, **___):
+    top = logits.float().softmax(-1).topk(ids.shape[1])
+    weights.copy_(top.values / top.values.sum(-1, keepdim=True) if renormalize else top.values)
+    ids.copy_(top.indices)
+
+
 def _write_cache(key, value, key_cache, value_cache, slots, *_, **__):
     """The caches are [blocks, heads, block size, head size]."""
     (tokens,) = torch.where(slots >= 0)
@@ -61,4 +67,5 @@ class PlainTorchPlatform(CpuPlatform):
 
         _custom_ops.cpu_attn_get_scheduler_metadata = lambda *_, **__: None
         _custom_ops.cpu_attn_reshape_and_cache, _custom_ops.cpu_attention_with_kv_cache = _write_cache, _attention
+        _custom_ops.topk_softmax = _topk_softmax
         return super().get_attn_backend_cls(*args, **kwargs)

@@ -19,7 +19,8 @@ def platform():
 
 
 def _sizes(model):
-    """Return the bytes of the memory that the blocks' linear layers hold, and that the embeddings and head do."""
+    """Return the bytes of the memory that is held by the linear layers, the experts, and the embeddings and head."""
+    from vllm.model_executor.layers.fused_moe import RoutedExperts
     from vllm.model_executor.layers.linear import LinearBase
     from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
@@ -28,7 +29,7 @@ def _sizes(model):
         tensors = [tensor for layer in layers for tensor in (*layer.parameters(), *layer.buffers())]
         return sum({own.untyped_storage().data_ptr(): own.untyped_storage().nbytes() for own in tensors}.values())
 
-    return {"blocks": held(LinearBase), "embeddings": held(VocabParallelEmbedding)}
+    return {"blocks": held(LinearBase), "experts": held(RoutedExperts), "embeddings": held(VocabParallelEmbedding)}
 
 
 def score(adapter=None, prompt=PROMPT, **options):

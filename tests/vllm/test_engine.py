@@ -31,7 +31,8 @@ KINDS = {
 }
 CONVERTED = [f"{name}/{kind}" for name in ("llama", "qwen2", "gpt2") for kind in KINDS]
 CONVERTED += ["neox/int8", "phi3/pivoted"]  # whose fused projections vLLM reorders, or splits
-STORED = [f"format-1/{kind}" for kind in released.KINDS if kind != "experts"]
+CONVERTED += ["qwen3-moe/trellis", "qwen2-moe/trellis", "granite-moe/pivoted"]
+STORED = [f"format-1/{kind}" for kind in released.KINDS]
 WIDE = {"wide/keep": {"keep": 0.5}, "wide/bits": {"bits": 3}}
 ADAPTED = ["llama/pivoted", "qwen2/trellis"]
 REFUSALS = {
@@ -39,7 +40,8 @@ REFUSALS = {
     "flipped byte": "checksum",
     "newer format": "format version 99",
     "newer codec": "int2",
-    "experts": "vLLM cannot run compressed experts",
+    "experts in a graph": "that needs --enforce-eager",
+    "experts with an adapter": "cannot add LoRA",
     "dummy weights": "--load-format dummy cannot load",
     "offloading": "--cpu-offload-gb",
 }
@@ -90,7 +92,8 @@ def refused_jobs(folders):
         "flipped byte": damaged(folders, "flipped"),
         "newer format": damaged(folders, "newer", lambda config: config.update(format_version=99)),
         "newer codec": damaged(folders, "codec", with_int2),
-        "experts": damaged(folders, "experts", lambda config: config.update(experts="split")),
+        "experts in a graph": {"model": folders / "granite-moe/pivoted", "enforce_eager": False},
+        "experts with an adapter": {"model": folders / "qwen3-moe/trellis", "adapter": folders / "llama/pivoted+lora"},
         "dummy weights": {"model": folders / "llama/int8", "load_format": "dummy"},
         "offloading": {"model": folders / "llama/int8", "cpu_offload_gb": 1},
     }
@@ -118,7 +121,8 @@ def one_rank(folders, score):
 
 @pytest.fixture(scope="module")
 def two_ranks(folders, score):
-    return score(jobs_for(folders, [*CONVERTED, *STORED, *WIDE], tensor_parallel_size=2), 2)
+    jobs = jobs_for(folders, [*CONVERTED, *STORED, *WIDE], tensor_parallel_size=2)
+    return score(jobs | {"expert parallel": jobs["qwen3-moe/trellis"] | {"enable_expert_parallel": True}}, 2)
 
 
 @torch.no_grad()
@@ -145,6 +149,13 @@ def test_an_adapter_of_the_dense_model_acts_as_in_peft(request, folders, ranks, 
     results = request.getfixturevalue(ranks)
     check(results, f"{case}+lora", folders / case, folders / f"{case}+lora")
     assert results[0][f"{case}+lora"]["logprobs"][:8] != pytest.approx(results[0][case]["logprobs"][:8], abs=0.01)
+
+
+def test_ranks_share_the_experts_by_either_kind_of_parallelism(folders, one_rank, two_ranks):
+    check(two_ranks, "expert parallel", folders / "qwen3-moe/trellis")
+    whole = one_rank[0]["qwen3-moe/trellis"]["experts"]
+    for case in ("expert parallel", "qwen3-moe/trellis"):
+        assert 0.99 < sum(rank[case]["experts"] for rank in two_ranks) / whole < 1.01
 
 
 def test_the_layers_run_in_a_traced_graph(folders, one_rank):

@@ -49,6 +49,17 @@ def at_least(encoding: Encoding, floor: float, in_bytes: bool) -> Encoding:
     return encoding._replace(tiles=tiles)
 
 
+def trellis_or_empty(encodings: Sequence[Encoding]) -> list[Encoding]:
+    """If a layer may take the trellis code, rule out all that its other codecs offer but to store nothing."""
+
+    def emptied(encoding: Encoding) -> Encoding:
+        tiles = [tile._replace(losses=tile.losses.masked_fill(tile.values > 0, math.inf)) for tile in encoding.tiles]
+        return encoding._replace(tiles=tiles)
+
+    coded = [bool(encoding.tiles[0].bits) for encoding in encodings]
+    return [own if kept or not any(coded) else emptied(own) for own, kept in zip(encodings, coded, strict=True)]
+
+
 class Budget:
     """Each layer's share, and the spare values and bytes. What a layer leaves goes to those that are fitted later."""
 

@@ -11,11 +11,13 @@ from vllm.model_executor.layers.linear import LinearBase, LinearMethodBase
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 
-from blrinfer.errors import BlrinferError
-
 
 @register_quantization_config("blrinfer")
 class BlrinferVllmConfig(QuantizationConfig):
+    def __init__(self, split_experts: bool = False) -> None:
+        super().__init__()
+        self.split_experts = split_experts
+
     @classmethod
     def get_name(cls) -> str:
         return "blrinfer"
@@ -36,18 +38,19 @@ class BlrinferVllmConfig(QuantizationConfig):
     def from_config(cls, config: dict[str, Any]) -> "BlrinferVllmConfig":
         from blrinfer.models.checkpoint.schema import BlrinferConfig
 
-        if BlrinferConfig(**config).experts == "split":
-            raise BlrinferError("vLLM cannot run compressed experts; use blrinfer serve --engine transformers")
-        return cls()
+        return cls(BlrinferConfig(**config).experts == "split")
 
-    def get_quant_method(self, layer: nn.Module, prefix: str) -> "LinearMethod | None":
-        if not isinstance(layer, LinearBase):
-            return None
+    def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
+        from vllm.model_executor.layers.fused_moe import RoutedExperts
+
+        from blrinfer.integrations.vllm.experts import ExpertsMethod
         from blrinfer.integrations.vllm.loading import check_settings, take_over_loading
 
+        if not isinstance(layer, (LinearBase, RoutedExperts) if self.split_experts else LinearBase):
+            return None
         check_settings()
         take_over_loading()
-        return LinearMethod()
+        return LinearMethod() if isinstance(layer, LinearBase) else ExpertsMethod(layer.moe_config)
 
 
 class LinearMethod(LinearMethodBase):

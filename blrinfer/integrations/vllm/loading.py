@@ -10,11 +10,13 @@ from huggingface_hub import snapshot_download
 from torch import Tensor, nn
 from vllm.config import get_current_vllm_config
 from vllm.distributed import get_pp_group, get_tensor_model_parallel_world_size
+from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.model_loader import DefaultModelLoader, get_model_loader
 
 from blrinfer.errors import BlrinferError
 from blrinfer.formats.codecs import FLOAT
 from blrinfer.integrations.vllm.embeddings import give_embeddings
+from blrinfer.integrations.vllm.experts import give_experts
 from blrinfer.integrations.vllm.probes import Probes
 from blrinfer.models.checkpoint.load import load_meta_model, trusting
 from blrinfer.models.checkpoint.schema import METHOD, BlrinferConfig
@@ -59,6 +61,10 @@ def _receive(probes: Probes, usual: Callable[..., None], probe: Tensor, tensor: 
     usual(probe, probes.for_dense(tensor) if tensor.is_floating_point() else tensor, *args, **kw)
 
 
+def _expand(probes: Probes, usual: Callable[..., None], weight: Tensor, tensor: Tensor, *args: Any, **kw: Any) -> None:
+    usual(weight, tensor if tensor.is_floating_point() else probes.to_dense(tensor), *args, **kw)
+
+
 def _load(loader: Any, model: Any, model_config: Any) -> None:
     stored = _checked_model(loader, model_config)
     records = BlrinferConfig(**stored.config.quantization_config)
@@ -67,6 +73,9 @@ def _load(loader: Any, model: Any, model_config: Any) -> None:
     layers = {name: module for name, module in model.named_modules() if hasattr(module, "shard")}
     for layer in layers.values():
         layer.weight.weight_loader = partial(_receive, probes, layer.weight.weight_loader)
+    for layer in model.modules():  # vLLM keeps some small layers dense, such as the gate of a shared expert
+        if isinstance(layer, ReplicatedLinear) and not hasattr(layer, "shard"):
+            layer.weight.weight_loader = partial(_expand, probes, layer.weight.weight_loader)
     model.load_weights(probes.translate(loader.get_all_weights(model_config, model)))
 
     for name, layer in layers.items():
@@ -79,6 +88,7 @@ def _load(loader: Any, model: Any, model_config: Any) -> None:
             layer.bias.data = layer.bias.data[given.to(like.device)]
     if records.embeddings != FLOAT.name:
         give_embeddings(model, stored, probes.held)
+    probes.unused |= give_experts(model, stored, probes.held)
 
     stages: list[Any] = [None] * get_pp_group().world_size
     torch.distributed.all_gather_object(stages, probes.unused, get_pp_group().cpu_group)

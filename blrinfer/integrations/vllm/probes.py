@@ -18,6 +18,7 @@ from blrinfer.formats.weight import Weight
 from blrinfer.integrations.vllm.shards import ABSENT, Shard
 from blrinfer.models.checkpoint.schema import BlrinferConfig
 from blrinfer.models.embeddings import QuantizedRows
+from blrinfer.models.experts import experts_in
 from blrinfer.models.layers import NEURON_ORDER, as_stored, base_of, dense_layers, shape_of, source_shape_of
 from blrinfer.models.linear import CompressedLinear
 
@@ -57,6 +58,9 @@ class Probes:
         records.apply_to(model)
         in_mlps = [name for last, mlp in records.reordered.items() for name in (*mlp["producers"], last)]
         self._layers = {name: base.get_submodule(name) for name in (*records.layers, *in_mlps)}
+        owners = experts_in(model).values()
+        self._routed = {layer for own in owners for expert in own.each for layer in expert.values()}
+        self._layers = {name: layer for name, layer in self._layers.items() if layer not in self._routed}
         self._sources: list[Source] = []
         self.unused = set(self._layers)  # those that no shard has taken
         self.held: dict[nn.Module, dict[str, Tensor]] = {}  # the stored tensors that vLLM was not given
@@ -64,10 +68,10 @@ class Probes:
     def translate(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """Pass on a checkpoint's tensors, but for each compressed or sorted layer a probe and a bias of dense size.
 
-        Quantized embeddings are held back too.
+        Experts and quantized embeddings are held back too.
         """
         ends = [module for module in self._model.modules() if isinstance(module, QuantizedRows)]
-        modules, paths = _by_stored_name(self._model, {*self._layers.values(), *ends}), {}
+        modules, paths = _by_stored_name(self._model, {*self._layers.values(), *ends, *self._routed}), {}
         for name, tensor in tensors:
             path, _, last = name.rpartition(".")
             module = modules.get(path.removeprefix(f"{self._model.base_model_prefix}."))
@@ -103,6 +107,13 @@ class Probes:
         """Return the probe for a matrix [out, in] that has reached a layer as it is stored."""
         weight = Weight.encode(DenseLayout(*matrix.shape), [matrix])
         return self._add(Source("a dense layer", weight, *map(torch.arange, matrix.shape)))
+
+    def to_dense(self, probe: Tensor) -> Tensor:
+        """Return the rows [out, in] of the one weight that a probe [out, 1] names."""
+        source = self._sources[int(probe[0]) // MAX_FEATURES]
+        self.unused.discard(source.name)
+        padded = nn.functional.pad(source.weight.to_dense(), (0, 1, 0, 1))  # so that ABSENT finds zeros
+        return padded[source.rows[probe[:, 0] % MAX_FEATURES]][:, source.columns]
 
     def shard(self, probe: Tensor, inputs: int, rank: int, like: Tensor) -> tuple[Shard, Tensor]:
         """Return what a layer with this probe [rows] runs, and the mask of those rows that it gives.

@@ -27,6 +27,7 @@ from blrinfer.kernels.trellis.decoding import (
     weight_operand,
 )
 from blrinfer.kernels.trellis.strips import (
+    find_expert_strip,
     find_strip,
     load_scales,
     outputs_of,
@@ -42,14 +43,26 @@ _AHEAD = gl.constexpr(32)  # blocks of codes, which is about the latency of the 
 
 
 @gluon.jit
-def _load(source: tma.tensor_descriptor, ring: gl.tuple, work: gl.tuple) -> None:
+def _find_job(work: gl.tuple, routes: gl.tensor, job: gl.tensor, TOKENS: gl.constexpr) -> gl.tuple:
+    """Return a job's first token, the end of those that it may store, and its strip as `find_strip` does."""
+    directory, at, tokens, across, halvings, _ = work
+    slow, fast = (job >> halvings) // across, (job >> halvings) % across
+    if routes is None:
+        top, band, segments, count = find_strip(directory[0], at, slow, _ROWS)
+        found = fast * TOKENS, tokens, top, band, segments, count
+    else:  # a block's strips run together, since they read the same rows
+        found = find_expert_strip(directory, at, routes, (slow, fast), _ROWS, True)
+    return found
+
+
+@gluon.jit
+def _load(source: tma.tensor_descriptor, ring: gl.tuple, work: gl.tuple, routes: gl.tensor) -> None:
     slots, free, filled = ring
-    table, at, token_blocks, halvings, jobs = work
+    halvings, jobs = work[4], work[5]
     instruction("griddepcontrol.wait; griddepcontrol.launch_dependents; // $0")
     position = gl.to_tensor(0)
     for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
-        first = (job >> halvings) % token_blocks * slots.shape[1]
-        _top, _band, segments, count = find_strip(table, at, (job >> halvings) // token_blocks, _ROWS)
+        first, _tokens, _top, _band, segments, count = _find_job(work, routes, job, slots.shape[1])
         for number in range(count):
             _start, _blocks, depth, _bits, left, _rescales, _levels = read_segment(segments, number)
             begin, end = part_of(depth, job, halvings, slots.shape[2])
@@ -97,12 +110,13 @@ def _multiplier(
     bias: gl.tensor,
     ring: gl.tuple,
     work: gl.tuple,
+    routes: gl.tensor,
     STATE_BITS: gl.constexpr,
     GRANULE: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
-    codes, scales, steps_width, target, tokens, target_width = shared
-    table, at, token_blocks, halvings, jobs = work
+    codes, scales, steps_width, target, target_width = shared
+    halvings, jobs = work[4], work[5]
     TOKENS: gl.constexpr = ring[0].shape[1]
     DEPTH: gl.constexpr = ring[0].shape[2]
     WIDEST: gl.constexpr = 256 if steps is None else 128  # Triton has no wider instruction for int8
@@ -110,8 +124,8 @@ def _multiplier(
     STORED: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     position = gl.to_tensor(0).to(gl.uint32)
     for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
-        top, band, segments, count = find_strip(table, at, (job >> halvings) // token_blocks, _ROWS)
-        first, top = (job >> halvings) % token_blocks * TOKENS, top + GROUP * _HALF
+        first, tokens, top, band, segments, count = _find_job(work, routes, job, TOKENS)
+        top += GROUP * _HALF
         sums = gl.zeros([_HALF, TOKENS], gl.float32 if steps is None else gl.int32, MMA)
         prefetch(scales + band[3] + top)
         for number in range(count):
@@ -139,7 +153,7 @@ def _multiplier(
         store_outputs(gl.convert_layout(values, STORED), ends, band, places, part, GRANULE)
 
 
-@gluon.jit(do_not_specialize=["at", "halvings", "tokens", "strips", "steps_width", "target_width"])
+@gluon.jit(do_not_specialize=["at", "halvings", "tokens", "strips", "steps_width", "target_width", "experts", "stride"])
 def trellis_product_on_hopper(
     codes: gl.tensor,
     scales: gl.tensor,
@@ -154,23 +168,30 @@ def trellis_product_on_hopper(
     strips: gl.int32,
     steps_width: gl.int32,
     target_width: gl.int32,
+    routes: gl.tensor,
+    experts: gl.int32,
+    stride: gl.int32,
     STATE_BITS: gl.constexpr,
     GRANULE: gl.constexpr,
     SLOTS: gl.constexpr,
 ) -> None:
-    """The source's columns must be in the order of the decoded operand's."""
+    """The source's columns must be in the order of the decoded operand's.
+
+    With `routes`, which are sorted, the table is a directory of experts, and each block of tokens has one expert.
+    """
     TOKENS: gl.constexpr = source.block_shape[0]
     slots = gl.allocate_shared_memory(source.dtype, [SLOTS, TOKENS, source.block_shape[1]], source.layout)
     ring = slots, new_barriers(SLOTS, 2), new_barriers(SLOTS, 1)
     hopper.fence_async_shared()
-    token_blocks = gl.cdiv(tokens, TOKENS)
-    work = table, at, token_blocks, halvings, token_blocks * strips << halvings
-    shared = codes, scales, steps_width, target, tokens, target_width
+    token_blocks = gl.cdiv(tokens, TOKENS) if routes is None else gl.load(routes)
+    across = token_blocks if routes is None else strips
+    work = (table, experts, stride), at, tokens, across, halvings, token_blocks * strips << halvings
+    shared = codes, scales, steps_width, target, target_width
     gl.warp_specialize(
         [
-            (_multiplier, (shared, steps, bias, ring, work, STATE_BITS, GRANULE, 0)),
-            (_multiplier, (shared, steps, bias, ring, work, STATE_BITS, GRANULE, 1)),
-            (_load, (source, ring, work)),
+            (_multiplier, (shared, steps, bias, ring, work, routes, STATE_BITS, GRANULE, 0)),
+            (_multiplier, (shared, steps, bias, ring, work, routes, STATE_BITS, GRANULE, 1)),
+            (_load, (source, ring, work, routes)),
         ],
         [4, 1],
         [240, 24],

@@ -25,6 +25,7 @@ from blrinfer.kernels.trellis.decoding import (
     weight_operand,
 )
 from blrinfer.kernels.trellis.strips import (
+    find_expert_strip,
     find_strip,
     load_scales,
     outputs_of,
@@ -119,7 +120,9 @@ def _multiply(
     return sums
 
 
-@gluon.jit(do_not_specialize=["at", "halvings", "tokens", "source_width", "steps_width", "target_width"])
+@gluon.jit(
+    do_not_specialize=["at", "halvings", "tokens", "source_width", "steps_width", "target_width", "experts", "stride"]
+)
 def trellis_product(
     codes: gl.tensor,
     scales: gl.tensor,
@@ -134,6 +137,10 @@ def trellis_product(
     source_width: gl.int32,
     steps_width: gl.int32,
     target_width: gl.int32,
+    routes: gl.tensor,
+    experts: gl.int32,
+    stride: gl.int32,
+    SORTED: gl.constexpr,
     STATE_BITS: gl.constexpr,
     GRANULE: gl.constexpr,
     ROWS: gl.constexpr,
@@ -142,18 +149,29 @@ def trellis_product(
     OVERLAP: gl.constexpr,
     AHEAD: gl.constexpr,
 ) -> None:
-    """Multiply TOKENS tokens by a strip of ROWS rows. With OVERLAP it may start before the last kernel has ended."""
+    """Multiply TOKENS tokens by a strip of ROWS rows. With OVERLAP it may start before the last kernel has ended.
+
+    With `routes`, the table is a directory of experts, and the tokens are a block of one expert's pairs.
+    """
     MMA: gl.constexpr = gl.NVMMADistributedLayout([2, 0], [SPLIT, gl.num_warps() // SPLIT, 1], [1, 16, 8])
     W: gl.constexpr = 32 // source.dtype.element_ty.primitive_bitwidth
     LOADED: gl.constexpr = gl.DotOperandLayout(1, MMA, 16 // W)
     STORED: gl.constexpr = _store_layout(SPLIT, TOKENS, ROWS, gl.num_warps())
     job, split = gl.program_id(0), _own_split(SPLIT)
-    first = (job >> halvings) * TOKENS
-    top, band, segments, count = find_strip(table, at, gl.program_id(1), ROWS)
+    if routes is None:
+        first = (job >> halvings) * TOKENS
+        top, band, segments, count = find_strip(table, at, gl.program_id(1), ROWS)
+    else:  # a block's strips run together, since they read the same rows
+        found = find_expert_strip((table, experts, stride), at, routes, (gl.program_id(1), job), ROWS, SORTED)
+        first, tokens, top, band, segments, count = found
+        job = gl.to_tensor(0)
     if OVERLAP:
-        if (split == 0) & (count > 0) & (first == 0):
+        if (split == 0) & (count > 0) & (first == 0 if routes is None else tokens > 0):
             _prefetch_start(codes, read_segment(segments, 0), top, band[1], job, halvings, ROWS, AHEAD * SPLIT * _CHUNK)
         instruction("griddepcontrol.wait; griddepcontrol.launch_dependents; // $0")
+    if routes is not None:  # noqa: SIM102
+        if tokens == 0:
+            return
     places = places_of(first, top, TOKENS, ROWS, gl.SliceLayout(0, STORED))
     scale = load_scales(scales, band, places[1])
 

@@ -4,12 +4,14 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from blrinfer.kernels.bands import CHUNK, Span
+from blrinfer.kernels.bands import CHUNK, FIELDS, VECTOR_BYTES, Span
 from blrinfer.kernels.prefetch import prefetch_run
 from blrinfer.kernels.trellis.rounding import LEAST_RANGE, MOST_LEVEL
+from blrinfer.kernels.trellis.strips import find_block
 
 _CHUNK, _SPAN = tl.constexpr(CHUNK), tl.constexpr(len(Span._fields))
 _LEAST_RANGE, _MOST_LEVEL = tl.constexpr(LEAST_RANGE), tl.constexpr(MOST_LEVEL)
+_INPUT_SCALES, _VECTOR = tl.constexpr(FIELDS.input_scales), tl.constexpr(VECTOR_BYTES // 2)
 
 
 @triton.jit
@@ -23,10 +25,16 @@ def _signs(dtype: tl.constexpr, SIDE: tl.constexpr, ROTATION: tl.constexpr, W: t
     return tl.where((row ^ column) < ROTATION, 1.0 - 2.0 * odd, 0.0).to(dtype)
 
 
+@triton.jit
+def _routed_row(order: tl.tensor, token: tl.tensor, top_k: tl.tensor, inside: tl.tensor) -> tl.tensor:
+    """Return the row of the values that a pair reads."""
+    return (token // top_k if order is None else tl.load(order + token, mask=inside, other=0)).to(tl.int64)
+
+
 _SIZES = "spans_at", "first_span", "chunks_at", "runs", "parts", "tokens", "width", "source_width", "steps_width"
 
 
-@triton.jit(do_not_specialize=_SIZES)
+@triton.jit(do_not_specialize=[*_SIZES, "experts", "stride", "top_k", "sharers"])
 def write_source(
     values: tl.tensor,
     scales: tl.tensor,
@@ -42,6 +50,14 @@ def write_source(
     width: tl.int32,
     source_width: tl.int32,
     steps_width: tl.int32,
+    routes: tl.tensor,
+    experts: tl.int32,
+    stride: tl.int32,
+    order: tl.tensor,
+    top_k: tl.int32,
+    sharers: tl.int32,
+    SORTED: tl.constexpr,
+    GATED: tl.constexpr,
     ROTATION: tl.constexpr,
     GRANULE: tl.constexpr,
     SIDE: tl.constexpr,
@@ -51,10 +67,25 @@ def write_source(
 ) -> None:
     """Write one of a span's `runs`, of LINES * SIDE columns, for some tokens. A span that is rounded has one run.
 
-    An intermediate, which has no scales, is the sum of its `parts`.
+    An intermediate, which has no scales, is the sum of its `parts`. With `routes`, the table is a directory of
+    experts, and `sharers` programs take each block of pairs. GATED values are twice as wide, and go through SwiGLU.
     """
     if OVERLAP:
         gdc_launch_dependents()  # the product that follows fetches its codes meanwhile
+    first, every = tl.program_id(0), tl.num_programs(0)
+    if routes is not None:
+        table, first, tokens = find_block((table, experts, stride), routes, first // sharers, SORTED)
+        first, every = first + tl.program_id(0) % sharers, sharers
+        spans, chunks_at = tl.load(table + spans_at + 1), tl.load(table + chunks_at).to(tl.int32)
+        spans_at = tl.load(table + spans_at).to(tl.int32)
+        if scales is not None:
+            scales += tl.load(table + _INPUT_SCALES) * _VECTOR
+        if OVERLAP:
+            prefetch_run(table, 8 * stride)
+        if (first >= tokens) | (tl.program_id(1) // runs >= spans):
+            if OVERLAP:
+                gdc_wait()  # or this kernel might end before the last, and let the next one read too soon
+            return
     span = table + spans_at + tl.program_id(1) // runs * _SPAN
     line = (tl.program_id(1) % runs * LINES + tl.arange(0, LINES)[:, None]) * (SIDE // _CHUNK)
     chunk, inside = tl.load(span).to(tl.int32) + line, line < tl.load(span + 1).to(tl.int32)
@@ -66,16 +97,26 @@ def write_source(
     floored = tl.load(span + 2) != 0
     if OVERLAP:
         if scales is not None:
-            prefetch_run(scales, 2 * width * (tl.program_id(0) + tl.program_id(1) == 0))
+            sharer = tl.program_id(0) if routes is None else tl.program_id(0) % sharers
+            prefetch_run(scales, 2 * width * (sharer + tl.program_id(1) == 0))
         gdc_wait()
     if scales is not None:
         scale = tl.load(scales + left + column, mask=column < count, other=0.0)
     values += left + column
-    following = tl.load(values + tl.program_id(0).to(tl.int64) * width, mask=column < count, other=0.0)
-    for token in range(tl.program_id(0), tokens, tl.num_programs(0)):
-        given, more = values + tl.cast(token, tl.int64) * width, token + tl.num_programs(0) < tokens
-        lines = following
-        following = tl.load(given + tl.num_programs(0) * width, mask=(column < count) & more, other=0.0)
+    pitch, row = width * (1 + GATED), first.to(tl.int64) if routes is None else _routed_row(order, first, top_k, True)
+    following = tl.load(values + row * pitch, mask=column < count, other=0.0)
+    following_up = tl.load(values + row * pitch + width, mask=column < count, other=0.0) if GATED else following
+    for token in range(first, tokens, every):
+        given, more = values + tl.cast(token, tl.int64) * width, token + every < tokens
+        if routes is None:
+            ahead = given + every * width
+        else:
+            ahead = values + _routed_row(order, token + every, top_k, more) * pitch
+        lines, following = following, tl.load(ahead, mask=column < count * more.to(tl.int32), other=0.0)
+        if GATED:
+            gate = lines.to(tl.float32)
+            lines = (gate * tl.sigmoid(gate) * following_up).to(lines.dtype)
+            following_up = tl.load(ahead + width, mask=column < count * more.to(tl.int32), other=0.0)
         if scales is None:
             total = lines.to(tl.float32)
             for part in tl.range(1, parts, loop_unroll_factor=3):

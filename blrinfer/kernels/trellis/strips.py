@@ -6,9 +6,10 @@ A short program spends much of its time here, so no number is divided but by a s
 import triton
 import triton.language as tl
 
-from blrinfer.kernels.bands import Band, Segment
+from blrinfer.kernels.bands import BEYOND, Band, Segment
 
 _BAND, _SEGMENT = tl.constexpr(len(Band._fields)), tl.constexpr(len(Segment._fields))
+_BEYOND = tl.constexpr(BEYOND)
 
 
 @triton.jit
@@ -29,16 +30,48 @@ def _field(entry: tl.tensor, NUMBER: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def find_strip(table: tl.tensor, at: tl.tensor, strip: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
-    """Return the strip's first row within its band, the band's first five fields, its segments and their count."""
+def find_strip(
+    table: tl.tensor, at: tl.tensor, strip: tl.tensor, ROWS: tl.constexpr, FAR: tl.constexpr = False
+) -> tl.tuple:
+    """Return the strip's first row within its band, the band's first five fields, its segments and their count.
+
+    If they are FAR, the offset of the scales has 64 bits.
+    """
     band = table + at
     rows = _field(band, 0)
     while strip * ROWS >= rows:
         strip -= quotient(rows + (ROWS - 1), ROWS)
         band += _BAND
         rows = _field(band, 0)
-    fields = rows, _field(band, 1), _field(band, 2), _field(band, 3), _field(band, 4)
+    fields = rows, _field(band, 1), _field(band, 2), tl.load(band + 3) if FAR else _field(band, 3), _field(band, 4)
     return strip * ROWS, fields, table + _field(band, 5), _field(band, 6) * (strip * ROWS < fields[1])
+
+
+@triton.jit
+def find_block(directory: tl.tuple, routes: tl.tensor, block: tl.tensor, SORTED: tl.constexpr) -> tl.tuple:
+    """Return the table of a block's expert, and the block's first row and its last plus one.
+
+    `routes` is what `sort_pairs` wrote, or else each pair's expert, and then each pair is a block. It is complete
+    before the first of the experts' kernels starts, so none of them has to wait before it reads it.
+    """
+    table, experts, stride = directory
+    if SORTED:
+        entry = routes + 1 + 3 * block
+        expert, first, end = tl.where(block < tl.load(routes), tl.load(entry), -1), _field(entry, 1), _field(entry, 2)
+    else:
+        expert, first, end = tl.load(routes + block), block, block + 1
+    known = (expert >= 0) & (expert < experts)
+    return table + tl.where(known, expert, experts).to(tl.int32) * stride, first * known, end * known
+
+
+@triton.jit
+def find_expert_strip(
+    directory: tl.tuple, field: tl.tensor, routes: tl.tensor, job: tl.tuple, ROWS: tl.constexpr, SORTED: tl.constexpr
+) -> tl.tuple:
+    """Return a block's rows, and then its strip as `find_strip` does. They end at 0 if its expert lacks the strip."""
+    table, first, end = find_block(directory, routes, job[0], SORTED)
+    top, band, segments, count = find_strip(table, tl.load(table + field).to(tl.int32), job[1], ROWS, True)
+    return first, end * (band[0] != _BEYOND), top, band, segments, count
 
 
 @triton.jit
@@ -89,4 +122,4 @@ def store_outputs(
 
 # Triton counts a function's globals in its caller's hash only once it has hashed that function. Without this, a
 # kernel's place in the disk cache would depend on which kernel a process used first.
-hash((find_strip, read_segment))
+hash((find_strip, find_expert_strip, read_segment))

@@ -103,3 +103,24 @@ def _portable(bands: Bands, request: Request) -> StripConfig | UnpackedConfig:
 
 def portable(request: Request) -> list[StripConfig | UnpackedConfig] | str:
     return _obstacle(request) or [_portable(bands, request) for bands in _factors(request)]
+
+
+def sorts_pairs(tokens: int, top_k: int, experts: int) -> bool:
+    """Return whether enough tokens share an expert to pay for the launch that finds them."""
+    return tokens > 1 and 8 * tokens * top_k > experts
+
+
+def for_experts(request: Request) -> list[StripConfig] | list[WarpgroupConfig]:
+    """Return the configurations for experts that have `request.tokens` on average, which is a power of two.
+
+    A block has room for twice as many, so that most experts are decoded once. The strips are those of a tall layer.
+    """
+    tokens = min(max(8, 2 * request.tokens), 256 if request.hopper else 64)
+    if tokens == 8:
+        return [StripConfig(16, 8, 4, 4, 1, 72, 2 * request.hopper)] * 2
+    if tokens == 16:
+        return [StripConfig(32, 16, 4, 4, 1, 128)] * 2
+    if request.hopper:
+        return [WarpgroupConfig(tokens, 1, 8 if tokens <= 64 else 4)] * 2
+    rows, split = (64, 2) if tokens == 32 or rounds_activations(request) else (128, 1)
+    return [StripConfig(rows, tokens, 4, split, ahead=8 // split)] * 2

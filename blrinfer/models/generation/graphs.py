@@ -17,6 +17,7 @@ from transformers import GenerationConfig
 from transformers.cache_utils import StaticCache, StaticLayer
 
 from blrinfer.compat import attention_implementation, can_compile_fullgraph
+from blrinfer.models.experts import SplitExperts
 from blrinfer.models.layers import cache_keyword
 from blrinfer.models.patching import OwnMethods, shallow_copy
 
@@ -47,8 +48,12 @@ def obstacle(model: Any, length: int) -> str | None:
     # Each of the following chooses a branch on the host, from the position or from a tensor's values.
     if any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("dynamic", "longrope")):
         return "the model's rotary embedding changes with the length"
-    if any("experts" in name for name, _ in model.named_modules()):
-        return "the model routes its tokens to experts"
+    for name, module in model.named_modules():
+        if isinstance(module, SplitExperts):
+            if isinstance(reason := module.grouped(), str):
+                return f"the experts run one after another, since {reason}"
+        elif name.endswith("experts") and not name.endswith("shared_experts"):
+            return "the model routes its tokens to experts that are dense or have an adapter"
     if (attention := attention_implementation(config)) not in ("sdpa", "eager"):
         return f"the model's attention is {attention}, not sdpa"
     if model.config.is_encoder_decoder or not can_compile_fullgraph(model):
