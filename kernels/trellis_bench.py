@@ -59,6 +59,7 @@ def measure(shape: tuple[int, int], tokens: int, peers: dict[str, Any]) -> dict[
     """Return microseconds a call, with enough weights and inputs in each graph to keep the L2 cache cold."""
     ours = {f"{own[0]}, keep {own[1]}, {own[2]}": (partial(coded, own), own[1] / 2, own[0]) for own in OURS}
     graphs, counts = {}, {}
+    torch.cuda.empty_cache()  # of the last graphs' pools, which a capture cannot free
     for name, (make, size, *backend) in ({"dense": (dense, 2)} | ours | peers).items():
         os.environ["BLRINFER_BACKEND"] = backend[0] if backend else "auto"
         copies = copies_for(size * math.prod(shape) + 2 * tokens * sum(shape))
