@@ -113,13 +113,13 @@ def check_product(case, tokens, route):
 def test_products_as_chosen(name, dtype, codec, backend, monkeypatch):
     monkeypatch.setenv("BLRINFER_BACKEND", backend)
     case = Case(LAYOUTS[name], dtype, "cuda", dtype == torch.float16, codec)
-    for tokens in (1, 13, 50, 77, 301, 1025):
+    for tokens in (1, 13, 29, 50, 77, 301, 1025):
         assert case.route(tokens).kernels[0].rotates
         check_product(case, tokens, case.route(tokens))
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [50, 777])
+@pytest.mark.parametrize("tokens", [29, 777])
 @pytest.mark.parametrize(
     "config", [StripConfig(32, 32, 8, 8), UnpackedConfig(128, 128, 128, 8, 3), WarpgroupConfig(128)], ids=str
 )
