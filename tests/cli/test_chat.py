@@ -90,6 +90,7 @@ def test_sampling_flags_act(chat):
 
 
 def test_ctrl_c_ends_an_answer_and_not_the_chat(chat, monkeypatch):
+    handler = signal.getsignal(signal.SIGINT)
     whole, write, presses = chat("w1\n")[1].split(), chatting.write, [signal.SIGINT]
 
     def write_and_interrupt(text):
@@ -102,7 +103,7 @@ def test_ctrl_c_ends_an_answer_and_not_the_chat(chat, monkeypatch):
     first, second = map(str.split, out.splitlines())
     # transformers 5.17 asks whether to stop before it streams a token, and so gives one more.
     assert code == 0 and first in (whole[:2], whole[:3]) and len(second) == 8
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
 
 
 def test_a_message_that_cannot_fit_is_refused_and_the_chat_goes_on(chat):

@@ -102,7 +102,8 @@ def test_huge_errors_at_a_few_tokens_do_not_spread_to_the_others(size, tmp_path,
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_the_command_writes_a_model_that_runs_exports_and_recovers(device, run, dense_folder, tmp_path):
     out, flags = tmp_path / "out", ("--seq-len", 32, "--device", device)
-    code, printed, *_ = run("compress", dense_folder, "-o", out, "--bits", 2.5, "--samples", 2, *flags, "--json")
+    size = "--bits", 2.5, "--activation-dtype", "float"  # an export rounds no activations
+    code, printed, *_ = run("compress", dense_folder, "-o", out, *size, "--samples", 2, *flags, "--json")
     report, tensors = json.loads(printed), load_file(out / "model.safetensors")
     stored = sum(own.nbytes for name, own in tensors.items() if "_proj." in name)
     assert code == 0 and report["bits"] == 8 * stored / inspect(out)["dense_values"] <= report["max_bits"] == 2.5
