@@ -56,8 +56,10 @@ CANDIDATES: list[tuple[Config, int, int]] = [
 ]
 ON_TRELLISES: list[tuple[Config, int, int]] = [
     *((StripConfig(16, 8, w, w, 1, 72 if w == 4 else 64, ahead), 1, 8) for w in (4, 8, 16) for ahead in (0, 2)),
+    (StripConfig(32, 8, 8, 8, 1, 128), 1, 8),
     *((StripConfig(rows, 16, w, w, 1, 128), 9, 16) for rows, w in ((16, 8), (32, 4), (32, 8), (32, 16))),
-    *((config, 17, 32) for config in (StripConfig(32, 32, 8, 8), StripConfig(64, 32, 4, 2, 1, 168, 4))),
+    *((config, 17, 32) for config in (StripConfig(32, 32, 8, 8), StripConfig(64, 32, 8, 4))),
+    (StripConfig(64, 32, 4, 2, 1, 168, 4), 17, 32),
     *((StripConfig(128 // split, 64, 4, split, ahead=8 // split), 33, 128) for split in (1, 2)),
     *((UnpackedConfig(*sizes), 129, 2**20) for sizes in ((128, 128, 128, 8, 3), (64, 128, 128, 4, 4))),
     *((WarpgroupConfig(tokens, 1, 8 if tokens == 64 else 4), 33, 16 * tokens) for tokens in (64, 128, 256)),

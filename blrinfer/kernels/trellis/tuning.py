@@ -76,19 +76,26 @@ def on_hopper(request: Request) -> list[WarpgroupConfig] | str:
 
 
 def _for_decoding(bands: Bands, request: Request) -> StripConfig:
-    """Return strips that are all on the card at once, with as many warps as fit and have some steps to take."""
-    strips, depth = bands.strips(16) / request.processors, max(bands.depths, default=0)
+    """Return strips that are all on the card at once, with as many warps as fit and have some steps to take.
+
+    On Hopper the outer product's programs start wherever the inner one's leave room, so each choice weighs the other.
+    """
+    (inner, outer), depth = _factors(request), max(bands.depths, default=0)
+    strips, outer_strips = (own.strips(16) / request.processors for own in (bands, outer))
+    few, follows = strips <= 2 and depth >= 2048, request.hopper and bands is outer and bool(inner.rows)
     if request.tokens <= 8:
         ahead = 2 * request.hopper  # prefetching pays only if it starts while the input is being rotated
+        if few and follows:
+            return StripConfig(32, 8, 8, 8, 1, 128)
         if strips > 4 or depth < 2048:
             return StripConfig(16, 8, 4, 4, 1, 72, ahead)
-        warps = 16 if (strips <= 1 and depth >= 4096) or (strips <= 2 and depth >= 8192) else 8
+        warps = 16 if few and (strips <= 1 or depth >= 8192 or outer_strips > 4) else 8
         return StripConfig(16, 8, warps, warps, 1, 64, ahead)
     if request.tokens <= 16:
         warps = 4 if strips > 4 else 8
-        return StripConfig(16 if strips <= 2 and depth >= 4096 else 32, 16, warps, warps, 1, 128)
+        return StripConfig(16 if few and request.hopper and not follows else 32, 16, warps, warps, 1, 128)
     if strips > 4:
-        return StripConfig(64, 32, 4, 2, 1, 168, 4)
+        return StripConfig(64, 32, 8, 4) if request.hopper else StripConfig(64, 32, 4, 2, 1, 168, 4)
     return StripConfig(32, 32, 8, 8, _parts(bands, 32, 32, 1, request, 2048) if strips <= 0.5 else 1)
 
 
