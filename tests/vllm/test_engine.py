@@ -29,9 +29,10 @@ KINDS = {
     "trellis": {"bits": 2, "activation_dtype": "int8", "embedding_dtype": "int6"},
     "sharded": {"keep": 0.5, "tensor_parallel": 2},
 }
-CONVERTED = [f"{name}/{kind}" for name in ("llama", "qwen2", "gpt2") for kind in KINDS]
+# Experts come first: vLLM makes a process's groups of ranks once, and for a dense model it makes none for experts.
+CONVERTED = ["qwen3-moe/trellis", "qwen2-moe/trellis", "granite-moe/pivoted"]
+CONVERTED += [f"{name}/{kind}" for name in ("llama", "qwen2", "gpt2") for kind in KINDS]
 CONVERTED += ["neox/int8", "phi3/pivoted"]  # whose fused projections vLLM reorders, or splits
-CONVERTED += ["qwen3-moe/trellis", "qwen2-moe/trellis", "granite-moe/pivoted"]
 STORED = [f"format-1/{kind}" for kind in released.KINDS]
 WIDE = {"wide/keep": {"keep": 0.5}, "wide/bits": {"bits": 3}}
 ADAPTED = ["llama/pivoted", "qwen2/trellis"]
