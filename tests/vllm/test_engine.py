@@ -131,8 +131,10 @@ def check(results, case, folder, adapter=None):
     model = blrinfer.load(folder, dtype=torch.float32)
     model = peft.PeftModel.from_pretrained(model, adapter) if adapter else model
     for result in (own[case] for own in results):
-        tokens = torch.tensor([result["tokens"]])
-        expected = model(input_ids=tokens[:, :-1]).logits[0].log_softmax(-1).gather(-1, tokens[0, 1:, None])[:, 0]
+        tokens, cache = torch.tensor([result["tokens"]]), transformers.DynamicCache()
+        calls = tokens[:, :-1].split(FLOAT_TOKENS, 1)  # which round no activations, as vLLM's steps here do not
+        logits = torch.cat([model(input_ids=own, past_key_values=cache, use_cache=True).logits[0] for own in calls])
+        expected = logits.log_softmax(-1).gather(-1, tokens[0, 1:, None])[:, 0]
         found = torch.tensor(result["logprobs"])
         assert len(found) >= 20
         torch.testing.assert_close(found, expected[-len(found) :], rtol=0, atol=1e-4)
