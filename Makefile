@@ -23,10 +23,10 @@ lint: $(VENV)/installed
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
-# Without a GPU it calibrates on less text than the default, to end in about ten minutes on two slow cores.
+# Without a GPU it calibrates on less text and does not try int8 activations, to end in about ten minutes on two slow cores.
 demo: $(VENV)/installed
 	$(BIN)/blrinfer compress $(DEMO_MODEL) --bits 4 -o demo-model --overwrite \
-		$$($(BIN)/python -c "import torch; torch.cuda.is_available() or print('--samples 48 --seq-len 128')")
+		$$($(BIN)/python -c "import torch; torch.cuda.is_available() or print('--samples 48 --seq-len 128 --activation-dtype float')")
 	$(BIN)/blrinfer generate demo-model --chat --prompt "What is gravity?" --max-new-tokens 60
 
 # uv unpacks torch in less than half of the time that pip takes.
