@@ -1,6 +1,6 @@
 """The trellis kernels' configurations, and the rules that choose one for each of a layer's two factors.
 
-The rules come from `kernels/tune.py` on an H100.
+The rules come from timings on an H100. `kernels/tune.py` times their choices beside others.
 """
 
 from typing import NamedTuple, cast
