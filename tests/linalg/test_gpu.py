@@ -74,6 +74,7 @@ def test_an_analysis_replays_in_a_cuda_graph(overlap, backend):
 def test_peak_memory_is_within_the_budget(kinds, runs, backend):
     a, b = (m if kind == "tlr" else m.to_dense() for m, kind in zip(large_pair(), kinds.split(), strict=True))
     out, budget = blrinfer.gemm(a, b), blrinfer.gemm_workspace(a, b).for_runs(runs)
+    out @ out  # the budget leaves out cuBLAS's own workspace, which a stream's first product allocates
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     blrinfer.analyze_gemm(a, b, workspace_bytes=budget)(a, b, out)
