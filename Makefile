@@ -23,11 +23,11 @@ lint: $(VENV)/installed
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
-# Without a GPU it calibrates on less text and does not try int8 activations, to end in about ten minutes on two slow cores.
+# Without a GPU it calibrates on less text and does not try int8 activations, to end within ten minutes on two cores.
 demo: $(VENV)/installed
 	$(BIN)/blrinfer compress $(DEMO_MODEL) --bits 4 -o demo-model --overwrite \
-		$$($(BIN)/python -c "import torch; torch.cuda.is_available() or print('--samples 48 --seq-len 128 --activation-dtype float')")
-	$(BIN)/blrinfer generate demo-model --chat --prompt "What is gravity?" --max-new-tokens 60
+		$$($(BIN)/python -c "import torch; torch.cuda.is_available() or print('--samples 24 --seq-len 128 --activation-dtype float')")
+	$(BIN)/blrinfer generate demo-model --chat --prompt "What is gravity?" --max-new-tokens 32
 
 # uv unpacks torch in less than half of the time that pip takes.
 $(VENV)/installed: pyproject.toml
