@@ -100,6 +100,7 @@ def short_table(rows: Collection[Row]) -> str:
         "SmolLM2-1.7B's WikiText-2 perplexity, with the bits that are stored for a weight in brackets. "
         f"Dense, it has {dense[0]['perplexity']:.2f}.\n"
         "Keep is the share of the arithmetic that is left: at 1 no rank is used, and no neuron is pruned.\n"
+        "A peer stands in the row of the largest size that is no larger than its own.\n"
         "[Quality](docs/quality.md#beside-other-quantizers) has the method.\n\n"
     ) + markdown(["`--bits`", "blrinfer", "Its keep", *peers], map(line, ours))
 
