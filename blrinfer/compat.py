@@ -6,8 +6,10 @@ here at once: Triton may be absent, and transformers imports this module while i
 
 import copy
 import inspect
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,6 +22,39 @@ current_cuda_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", to
 current_raw_stream: Callable[[int], int] = getattr(
     torch._C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
+# Bytes for a stream from the caching allocator of the current device, with no tensor around them, and their return.
+allocate_raw: Callable[[int, int], int] = getattr(
+    torch._C, "_cuda_cudaCachingAllocator_raw_alloc", torch.cuda.caching_allocator_alloc
+)
+free_raw: Callable[[int], None] = getattr(
+    torch._C, "_cuda_cudaCachingAllocator_raw_delete", torch.cuda.caching_allocator_delete
+)
+_guards: Any = torch._C._dynamo.guards  # what the code of `torch.compile` calls between its kernels
+
+
+def guard_of(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """Return a function that says whether its arguments have these tensors' classes, types, devices, sizes and strides.
+
+    It holds no tensor, and also fails under other modes of torch's dispatcher. It takes no sparse or nested one.
+    """
+    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+def allocator_of(like: Tensor) -> Callable[[], Tensor] | None:
+    """Return a function that allocates such a tensor without torch's dispatcher, on the CPU or the current GPU.
+
+    Return None on other devices, and under a mode of the dispatcher, which has to see each allocation.
+    """
+    if not (like.is_cuda or like.is_cpu) or torch._C._len_torch_dispatch_stack():
+        return None
+    empty = _guards._empty_strided_cuda if like.is_cuda else _guards._empty_strided_cpu
+    return partial(empty, tuple(like.shape), like.stride(), like.dtype)
+
+
+def variable_reader(name: str) -> Callable[[], object]:
+    """Return a function whose result changes with an environment variable. `os.environ.get` is slow if it is unset."""
+    environment: Any = os.environ
+    return partial(environment._data.get, environment.encodekey(name))
 
 
 def launch_compiled(kernel: Any, grid: tuple[int, int], stream: int, *args: Any) -> None:

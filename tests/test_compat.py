@@ -14,6 +14,7 @@ import transformers
 from accelerate import disk_offload
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from blrinfer import compat
 from tests import tiny
@@ -41,6 +42,50 @@ def test_current_cuda_device_follows_torch():
 def test_current_raw_stream_follows_torch():
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         assert compat.current_raw_stream(stream.device.index) == stream.cuda_stream != 0
+
+
+@needs_cuda_build
+def test_allocate_raw_is_torchs_c_function():
+    assert inspect.isbuiltin(compat.allocate_raw) and inspect.isbuiltin(compat.free_raw)
+
+
+@pytest.mark.gpu
+def test_free_raw_returns_the_bytes_to_torchs_allocator():
+    torch.empty(1, device="cuda")
+    before = torch.cuda.memory_allocated()
+    address = compat.allocate_raw(1024, torch.cuda.current_stream().cuda_stream)
+    assert torch.cuda.memory_allocated() == before + 1024
+    compat.free_raw(address)
+    assert torch.cuda.memory_allocated() == before
+
+
+def test_guard_of_sees_all_but_values_and_addresses():
+    alike = compat.guard_of([first := torch.ones(3), second := torch.ones(2, 2)])
+    assert alike(first, second + 1)
+    for other in (second[:1], second.T, second.flatten(), second.int(), second.to("meta"), nn.Parameter(second)):
+        assert not alike(first, other)
+    with FlopCounterMode(display=False):
+        assert not alike(first, second)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_allocator_of_gives_new_tensors_of_one_form(device):
+    new = compat.allocator_of(like := torch.ones(2, 3, dtype=torch.bfloat16, device=device))
+    assert compat.guard_of([like, like])(first := new(), second := new()) and first.data_ptr() != second.data_ptr()
+    with torch.inference_mode():
+        assert new().is_inference()
+    assert compat.allocator_of(like.to("meta")) is None
+    with FlopCounterMode(display=False):
+        assert compat.allocator_of(like) is None
+
+
+def test_variable_reader_follows_the_environment(monkeypatch):
+    read = compat.variable_reader("BLRINFER_UNUSED")
+    seen = [read()]
+    for value in "aba":
+        monkeypatch.setenv("BLRINFER_UNUSED", value)
+        seen.append(read())
+    assert seen[1] == seen[3] and len(set(seen)) == 3
 
 
 def test_launch_compiled_passes_what_triton_passes():

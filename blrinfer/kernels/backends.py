@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from blrinfer.compat import build_with_triton
+from blrinfer.compat import build_with_triton, variable_reader
 from blrinfer.errors import BlrinferError
 
 # The families of kernels that each back end allows. "hopper" is Triton on that card alone.
@@ -39,6 +39,9 @@ def card_of(device: torch.device) -> Card:
         return Card(0, 0)
     properties = torch.cuda.get_device_properties(device)
     return Card(properties.major, properties.multi_processor_count)
+
+
+backend_setting = variable_reader("BLRINFER_BACKEND")  # only to tell whether it has changed
 
 
 def requested_backend() -> str:

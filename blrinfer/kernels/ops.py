@@ -1,26 +1,44 @@
 """`x @ W.T + bias` for a weight of any structure and codec, as one torch operator with a gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import compress
 from math import gcd, prod
 from operator import is_
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import ref
 
 import torch
 from torch import Tensor
 
-from blrinfer.compat import current_cuda_device
+from blrinfer.compat import allocator_of, current_cuda_device, guard_of
 from blrinfer.errors import BlrinferError
 from blrinfer.formats.blast import BlastLayout
 from blrinfer.formats.rotated import rotate
 from blrinfer.kernels import reference
+from blrinfer.kernels.backends import backend_setting
 from blrinfer.kernels.blast import layer as blast
 from blrinfer.kernels.dispatch import Route, decoded_factors, route_for
 from blrinfer.kernels.launch import vector_ready
 from blrinfer.kernels.plan import RUN_TOKENS, Plan, plan_for
+from blrinfer.kernels.replay import Replay
 
 _GRADIENTS: dict[type, Any] = {BlastLayout: blast.gradients}  # for structures that have no stages in a plan
+_address = Tensor.data_ptr
+
+
+class _Shortcut(NamedTuple):
+    """What a call must share with the last replayed one to go straight to its replay. It holds no tensor."""
+
+    shape: torch.Size  # of the input
+    backend: object
+    device: int  # the index of the GPU, or -1
+    alike: Callable[..., bool]  # takes the input, the table, the stored tensors and any bias
+    new_output: Callable[[], Tensor]
+    replay: ref[Replay]  # which its route may replace
+
+
+_shortcuts: dict[tuple[str, bool], _Shortcut] = {}  # by the weight's key, and whether there is no bias
 
 
 def _checked(plan: Plan, x: Tensor, tensors: list[Tensor], bias: Tensor | None, table: Tensor) -> list[Any]:
@@ -50,25 +68,37 @@ def _call(plan: Plan, route: Route, x: Tensor, y: Tensor, tokens: int, ready: li
     route.run(buffers, plan.by_factor(ready[:-1]) if plan.encoded else ready[:-1], ready[-1], table)
 
 
-def _run_rows(
-    plan: Plan, x: Tensor, y: Tensor, tokens: int, tensors: list[Tensor], bias: Tensor | None, table: Tensor
-) -> None:
+def _run_rows(key: str, x: Tensor, y: Tensor, tensors: list[Tensor], bias: Tensor | None, table: Tensor) -> None:
     """Fill y from x. Both are contiguous, and have no more tokens than one run."""
+    plan, tokens, backend = plan_for(key), prod(x.shape[:-1]), backend_setting()
     route = route_for(plan, tokens, x.device, x.dtype, bias is not None)
-    given = [x, y, table, *tensors] if bias is None else [x, y, table, *tensors, bias]
+    given = [x, table, *tensors, y] if bias is None else [x, table, *tensors, bias, y]
     count, forms, replay = route.replayer.latest
-    if count == tokens and forms == _forms(given[2:]) and gcd(16, *(addresses := [*map(Tensor.data_ptr, given)])) == 16:
+    if count == tokens and forms == _forms(given[1:-1]) and gcd(16, *(addresses := [*map(_address, given)])) == 16:
+        if new_output := allocator_of(y):
+            weak = ref(replay, partial(_shortcuts.pop, name := (key, bias is None)))
+            _shortcuts[name] = _Shortcut(x.shape, backend, x.get_device(), guard_of(given[:-1]), new_output, weak)
         replay(given, addresses)
         return
     ready = _checked(plan, x, tensors, bias, table)
-    if route.replayer.is_due(tokens) and all(map(is_, ready, given[3:])):  # none has had to be copied
-        route.replayer.record(tokens, _forms(given[2:]), given, partial(_call, plan, route, x, y, tokens, ready, table))
+    if route.replayer.is_due(tokens) and all(map(is_, ready, given[2:-1])):  # none has had to be copied
+        call = partial(_call, plan, route, x, y, tokens, ready, table)
+        route.replayer.record(tokens, _forms(given[1:-1]), given, call)
     else:
         _call(plan, route, x, y, tokens, ready, table)
 
 
 def _run(x: Tensor, tensors: list[Tensor], bias: Tensor | None, table: Tensor, key: str) -> Tensor:
-    # A decode step without a CUDA graph waits for this function, so the usual path makes no views and few calls.
+    # Without a CUDA graph, a short input waits for this function. So a call like the last one looks nothing else up.
+    if shortcut := _shortcuts.get((key, bias is None)):
+        shape, backend, device, alike, new_output, weak = shortcut
+        if x.shape == shape and backend == backend_setting() and (device < 0 or device == current_cuda_device()):
+            given = [x, table, *tensors] if bias is None else [x, table, *tensors, bias]
+            if gcd(16, *(addresses := [*map(_address, given)])) == 16 and alike(*given) and (replay := weak()):
+                given.append(y := new_output())
+                addresses.append(_address(y))
+                replay(given, addresses)
+                return y
     if x.is_cuda and x.get_device() != current_cuda_device():
         with torch.cuda.device(x.device):
             return _run(x, tensors, bias, table, key)
@@ -79,9 +109,9 @@ def _run(x: Tensor, tensors: list[Tensor], bias: Tensor | None, table: Tensor, k
     x, y, tokens = vector_ready(x), x.new_empty(*leading, out_features), prod(leading)
     if tokens > RUN_TOKENS and tokens > (length := plan.run_length(x.itemsize)):
         for rows, out in zip(x.view(tokens, -1).split(length), y.view(tokens, -1).split(length), strict=True):
-            _run_rows(plan, rows, out, len(rows), tensors, bias, table)
+            _run_rows(key, rows, out, tensors, bias, table)
     elif tokens:
-        _run_rows(plan, x, y, tokens, tensors, bias, table)
+        _run_rows(key, x, y, tensors, bias, table)
     else:
         _checked(plan, x, tensors, bias, table)
     return y

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from blrinfer.compat import argument_types, driver_call, tensor_map
+from blrinfer.compat import allocate_raw, argument_types, driver_call, free_raw, tensor_map
 from blrinfer.formats.layout import round_up
 from blrinfer.kernels import launch
 
@@ -39,6 +39,7 @@ class _Step(NamedTuple):
     function: Callable[..., Any]
     arguments: Any
     nested: Any = None  # those that follow the others as one tuple
+    launches: bool = False
 
 
 class _NotReplayableError(Exception):
@@ -67,47 +68,64 @@ def _into(product: Callable[..., Tensor], out: Tensor, *operands: Tensor) -> Non
     product(*operands, out=out)
 
 
-_STREAM = _Place(-1, 0)  # it follows the buffers' addresses
-
-
 class Replay:
-    """Steps whose arguments are picked from one list: the places' values, the constants, and a free last entry."""
+    """Steps whose arguments are picked from one list.
 
-    def __init__(self, steps: Sequence[_Step], workspace: int) -> None:
+    That has the addresses of the buffers and the workspace, the stream, the other places' values, the constants, and a
+    free last entry.
+    """
+
+    def __init__(self, steps: Sequence[_Step], buffers: Sequence[Tensor], workspace: int) -> None:
+        """The first buffer is the input, and `workspace` is in bytes."""
+        numbers = {_Place(buffer, 0): buffer for buffer in range(len(buffers) + 2)}
         given = (value for step in steps for value in (*step.arguments, *(step.nested or ())))
-        places = dict.fromkeys(value for value in given if isinstance(value, _Place))
+        places = dict.fromkeys(value for value in given if isinstance(value, _Place) and value not in numbers)
         self._pointers = [place for place in places if not place.describe and not place.view]
         self._maps, self._views = [own for own in places if own.describe], [own for own in places if own.view]
-        numbers = {place: number for number, place in enumerate(self._pointers + self._maps + self._views)}
-        self._constants, self._workspace = list[Any](), workspace
+        numbers |= {place: n for n, place in enumerate(self._pointers + self._maps + self._views, len(numbers))}
+        self._constants, self._workspace, self._device = list[Any](), workspace, buffers[0].get_device()
+        self._launches = any(step.launches for step in steps)
+        self._raw = buffers[0].is_cuda and not self._views  # torch needs a tensor to view, and a kernel only an address
+        known: dict[int, int] = {}
 
         def number(value: Any) -> int:
             if isinstance(value, _Place):
                 return numbers[value]
-            self._constants.append(value)
-            return len(numbers) + len(self._constants) - 1
+            if id(value) not in known:
+                known[id(value)] = len(numbers) + len(self._constants)
+                self._constants.append(value)
+            return known[id(value)]
 
         self._steps = [
             (function, itemgetter(*map(number, own), *[-1] * bool(nested)), nested and itemgetter(*map(number, nested)))
-            for function, own, nested in steps
+            for function, own, nested, _ in steps
         ]
         self._constants.append(None)
 
-    def __call__(self, buffers: list[Tensor], addresses: list[int]) -> None:
-        """Run on the buffers, which are at these addresses. Both lists are extended."""
-        x = buffers[0]
-        buffers.append(workspace := x.new_empty(self._workspace) if self._workspace else x)
-        addresses += workspace.data_ptr(), launch.current_raw_stream(x.get_device()) if self._pointers else 0
-        values: list[Any] = [addresses[buffer] + offset for buffer, offset, _, _ in self._pointers]
-        for buffer, offset, describe, _ in self._maps:
-            values.append(_described(describe, addresses[buffer] + offset))
-        for buffer, offset, _, (shape, strides) in self._views:
-            values.append(buffers[buffer].as_strided(shape, strides, buffers[buffer].storage_offset() + offset))
-        values += self._constants
-        for function, arguments, nested in self._steps:
-            if nested:
-                values[-1] = nested(values)
-            function(*arguments(values))
+    def __call__(self, buffers: list[Tensor], values: list[Any]) -> None:
+        """Run on the buffers, whose addresses are the `values`, on the current device. Both lists are extended."""
+        stream, raw = launch.current_raw_stream(self._device) if self._launches else 0, 0
+        if self._raw:
+            values += (raw := self._workspace and allocate_raw(self._workspace, stream)), stream
+        else:
+            x = buffers[0]
+            buffers.append(workspace := x.new_empty(self._workspace // x.itemsize) if self._workspace else x)
+            values += workspace.data_ptr(), stream
+        try:
+            for buffer, offset, _, _ in self._pointers:
+                values.append(values[buffer] + offset)
+            for buffer, offset, describe, _ in self._maps:
+                values.append(_described(describe, values[buffer] + offset))
+            for buffer, offset, _, (shape, strides) in self._views:
+                values.append(buffers[buffer].as_strided(shape, strides, buffers[buffer].storage_offset() + offset))
+            values += self._constants
+            for function, arguments, nested in self._steps:
+                if nested:
+                    values[-1] = nested(values)
+                function(*arguments(values))
+        finally:
+            if raw:
+                free_raw(raw)  # as with a tensor, the allocator gives it only to later work of this stream
 
 
 class _Recording(TorchFunctionMode):
@@ -117,6 +135,7 @@ class _Recording(TorchFunctionMode):
         super().__init__()
         self._given, self._allocated, self._noted = buffers, list[Tensor](), list[tuple[Any, ...]]()
         self._spans: list[tuple[int, int, int, int]] = []  # the address and bytes of each, and its buffer and offset
+        self._describers: dict[str, Callable[[int], Any]] = {}
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs := kwargs or {}))
@@ -148,7 +167,7 @@ class _Recording(TorchFunctionMode):
             self._launch(function, grid, args) if grid else _Step(function, [*map(self._view, args)])
             for function, grid, args in self._noted
         ]
-        return Replay(steps, size // self._given[0].itemsize)
+        return Replay(steps, self._given, size)
 
     def _place(self, address: int) -> _Place:
         spans = (span for span in self._spans if span[0] <= address < span[0] + span[1])
@@ -168,15 +187,19 @@ class _Recording(TorchFunctionMode):
         placed: list[Any] = []
         for value, (pointer, metadata) in zip(args, argument_types(kernel), strict=True):
             if metadata:
-                (bare := copy.copy(value)).base = None
-                place = self._place(value.base.data_ptr())._replace(describe=partial(_describe, bare, metadata))
+                place = self._place(value.base.data_ptr())._replace(describe=self._describer(value, metadata))
                 placed += place, *tensor_map(value, metadata)[1:]
             elif pointer:
                 address = value if isinstance(value, int) else value.data_ptr()
                 placed.append(address and self._place(address))  # a tensor with no values has the address 0
             else:
                 placed.append(value)
-        return _Step(*driver_call(kernel, grid, _STREAM, placed))
+        return _Step(*driver_call(kernel, grid, _Place(len(self._given) + 1, 0), placed), launches=True)
+
+    def _describer(self, descriptor: Any, metadata: Any) -> Callable[[int], Any]:
+        """Return the function from an address to the tensor map. Equal descriptors share it, and so their maps."""
+        (bare := copy.copy(descriptor)).base = None
+        return self._describers.setdefault(repr((vars(bare), metadata)), partial(_describe, bare, metadata))
 
 
 class Replayer:

@@ -1,5 +1,6 @@
 """The compressed Linear layer, and the dense one that can run together with it."""
 
+import sys
 import threading
 from typing import Any
 from weakref import WeakKeyDictionary, WeakMethod
@@ -58,7 +59,8 @@ class CompressedLinear(Joinable):
 
     def __init__(self, weight: Weight, bias: Tensor | None) -> None:
         super().__init__()
-        self.layout, self.codec, self._key = weight.layout, weight.codec, weight.key
+        self.layout, self.codec = weight.layout, weight.codec
+        self._key = sys.intern(weight.key)  # each call looks it up, and need not compare its characters
         self.out_features, self.in_features = weight.shape
         self._names = tuple(weight.tensors)
         for name, tensor in weight.tensors.items():

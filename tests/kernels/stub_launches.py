@@ -85,7 +85,7 @@ def relative(launches, buffers):
 def replays(make_case, tokens):
     """Return the launches of a layer's first call, and of a replay of them on other tensors."""
     first, other, found = make_case(), make_case(), {}
-    for name, case in (*[(number, first) for number in range(replay.REPEATS)], ("replayed", other)):
+    for name, case in (*[(number, first) for number in range(replay.REPEATS + 1)], ("replayed", other)):
         seen.clear()
         launch.watching.launches = launched = []
         y = case(x := case.input(tokens))

@@ -8,7 +8,7 @@ import torch
 from blrinfer import BlrinferError
 from blrinfer.formats.rotated import RotatedLayout
 from blrinfer.formats.trellis import Trellis
-from blrinfer.kernels import dispatch
+from blrinfer.kernels import dispatch, ops
 from blrinfer.kernels.replay import REPEATS
 from tests.kernels.cases import ALIGNED, SMALL, Case, CodeCase
 
@@ -21,8 +21,8 @@ def new_routes():
 
 
 def recorded(case, tokens):
-    """Repeat a call until it is recorded, and return its route's replay."""
-    for _ in range(REPEATS):
+    """Repeat a call until it has been recorded and replayed, and return its route's replay."""
+    for _ in range(REPEATS + 1):
         case(case.input(tokens))
     return case.route(tokens).replayer.latest[2]
 
@@ -65,6 +65,52 @@ def test_other_tensors_are_still_checked_and_copied():
             case.check(x, case(x))
 
 
+def test_a_call_like_the_last_one_looks_no_route_up(monkeypatch):
+    cases = [Case(SMALL["grid"], torch.float32, bias=bias) for bias in (False, True)]
+    assert all(recorded(case, 5) for case in cases)
+    monkeypatch.setattr(ops, "route_for", None)
+    for case in cases:
+        first, second = case(x := case.input(5)), case(-x)
+        case.check(x, first)
+        case.check(-x, second)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_other_inputs_and_settings_are_still_seen(monkeypatch):
+    case = Case(SMALL["grid"], torch.float32)
+    x = case.input(5)
+    for other in (x[None], x[:4], x.T.contiguous().T, torch.cat([x[0, :1], x.flatten()])[1:].view_as(x)):
+        assert recorded(case, 5)
+        case.check(other, case(other))
+    assert recorded(case, 5)
+    for other in (x.double(), x.view(torch.int32), x.view(10, -1)):
+        with pytest.raises(BlrinferError):
+            case(other)
+    for other in (x.to_sparse(), torch.nested.as_nested_tensor(list(x))):
+        with pytest.raises(RuntimeError):
+            case(other)
+    with torch.autocast("cpu"):
+        assert case(x).dtype == torch.bfloat16
+    assert recorded(case, 5)
+    monkeypatch.setenv("BLRINFER_BACKEND", "triton")
+    with pytest.raises(BlrinferError, match="cannot run"):
+        case(x)
+
+
+def test_a_parameter_that_changes_at_its_address_is_still_checked():
+    case = Case(SMALL["grid"], torch.float32)
+    assert recorded(case, 5)
+    case.tensors[0].data = case.tensors[0].data[:-1]
+    with pytest.raises(BlrinferError, match="where its ranks need"):
+        case(case.input(5))
+
+
+def test_a_shortcut_ends_with_its_replay():
+    assert recorded(case := Case(SMALL["grid"], torch.float32), 5) and (case.key, False) in ops._shortcuts
+    dispatch._route.cache_clear()
+    assert (case.key, False) not in ops._shortcuts
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [1, 16, 50, 300, 2001])
 @pytest.mark.parametrize("storage", ["float", "int4", "fp8", "trellis"])
@@ -81,3 +127,11 @@ def test_on_a_gpu_a_replay_gives_the_same_bits_on_any_stream(storage, tokens):
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         assert torch.equal(other(x), expected)
+    torch.cuda.synchronize()
+    before = torch.cuda.memory_allocated()
+    other(x)
+    assert torch.cuda.memory_allocated() == before
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = other(x)
+    graph.replay()
+    assert torch.equal(y, expected)
