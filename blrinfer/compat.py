@@ -7,14 +7,16 @@ here at once: Triton may be absent, and transformers imports this module while i
 import copy
 import inspect
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules import module as _all_modules
 
 # Each decode step calls these for every layer, so they are torch's C functions with no Python around them.
 # A build of torch without CUDA has neither.
@@ -151,16 +153,20 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
-def has_hooks(module: nn.Module, after_too: bool) -> bool:
-    """Return whether a hook runs before the module's forward, or with `after_too` after it."""
-    hooks = torch.nn.modules.module
-    before = module._forward_pre_hooks or hooks._global_forward_pre_hooks
-    return bool(before or (after_too and (module._forward_hooks or hooks._global_forward_hooks)))
+def has_hooks(modules: Iterable[nn.Module], after_too: bool) -> bool:
+    """Return whether a hook runs before the forward of any of the modules, or with `after_too` after it."""
+    for module in modules:
+        if module._forward_pre_hooks or (after_too and module._forward_hooks):
+            return True
+    return bool(_all_modules._global_forward_pre_hooks or (after_too and _all_modules._global_forward_hooks))
 
 
 def version_of(tensor: Tensor) -> int | None:
     """Return the count of a tensor's changes in place, or None if it was made in inference mode, which keeps none."""
     return None if tensor.is_inference() else tensor._version
+
+
+counted_version: Callable[[Tensor], int] = attrgetter("_version")  # `version_of` a tensor that is known to have one
 
 
 class MoveAwareModule(nn.Module):

@@ -258,13 +258,18 @@ def test_own_parameters_follows_the_module():
 
 def test_has_hooks_sees_those_of_the_module_and_of_all_modules():
     module, every = nn.Identity(), nn.modules.module
-    assert not compat.has_hooks(module, True)
+    assert not compat.has_hooks([nn.ReLU(), module], True)
     for register in (module.register_forward_pre_hook, every.register_module_forward_pre_hook):
         with register(print):
-            assert compat.has_hooks(module, False)
+            assert compat.has_hooks([nn.ReLU(), module], False)
     for register in (module.register_forward_hook, every.register_module_forward_hook):
         with register(print):
-            assert compat.has_hooks(module, True) and not compat.has_hooks(module, False)
+            assert compat.has_hooks([nn.ReLU(), module], True) and not compat.has_hooks([nn.ReLU(), module], False)
+
+
+def test_counted_version_counts_changes_in_place():
+    before = compat.counted_version(tensor := torch.ones(2))
+    assert compat.counted_version(tensor.neg_()) == before + 1
 
 
 def test_version_of_counts_changes_in_place():

@@ -68,7 +68,7 @@ class Grouping:
         experts = [[*own_modules(expert).values()] for expert in own_modules(each).values()]
         if {*map(type, layers := [*chain(*experts)])} != {CompressedLinear}:
             return "a layer of one is dense or has an adapter"
-        if any(has_hooks(layer, True) or "forward" in vars(layer) for layer in layers):
+        if has_hooks(layers, True) or any("forward" in vars(layer) for layer in layers):
             return "a layer of one has a hook"
         held = [*map(own_parameters, layers)]
         tensors = [tensor for own in held for tensor in own.values() if tensor is not None]

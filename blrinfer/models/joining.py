@@ -7,6 +7,8 @@ alone whenever that might differ or would not pay.
 
 import copy
 import math
+import operator
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -17,9 +19,11 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
-from blrinfer.compat import has_hooks, own_parameters, version_of
+from blrinfer.compat import counted_version, has_hooks, own_parameters
 from blrinfer.formats.layout import DenseLayout
 from blrinfer.formats.weight import Weight
+from blrinfer.kernels import ops
+from blrinfer.kernels.plan import plan_for
 from blrinfer.models.linear import CompressedLinear, JoinedLinear, on_move, running
 from blrinfer.models.siblings import sharing_layers
 
@@ -50,7 +54,7 @@ def _move_into(whole: Tensor, parts: Sequence[tuple[Tensor | None, int]]) -> Non
 
 
 class Group:
-    """Members that run as one `layer`, whose weight is theirs stacked."""
+    """Members that run as one product, whose weight is theirs stacked."""
 
     def __init__(self, members: list[Any], weight: Weight, sliced: bool) -> None:
         self.sliced = sliced  # whether the parent takes outputs that are not contiguous
@@ -60,45 +64,43 @@ class Group:
         if like := [own for own, _ in biases if own is not None]:
             bias = torch.cat([like[0].new_zeros(count) if own is None else own for own, count in biases])
             _move_into(bias, biases)
-        self.layer = CompressedLinear(weight, bias).requires_grad_(False)
+        # Nothing else can reach these, so a call need not look for them as a layer does.
+        tensors, key = [own.detach() for own in weight.tensors.values()], sys.intern(weight.key)
+        self.operands = tensors, bias, plan_for(key).new_table(tensors[0].device), key
         held = [own_parameters(own) if isinstance(own, CompressedLinear) else {"inner": own.weight} for own in members]
         # Each member keeps its own, since training may make them differ.
         self._input_scales = [own["input_scales"] for own in held if "input_scales" in own]
-        self._versions: list[int | None] | None = list(map(version_of, self._input_scales))
+        self._counted = [own for own in self._input_scales if not own.is_inference()]
+        self._versions: list[int] | None = list(map(counted_version, self._counted))
         for name, whole in weight.tensors.items():
             if name != "input_scales":
                 _move_into(whole, [(own[name], own[name].numel()) if name in own else (None, 0) for own in held])
-        self._places = [
-            (parameters, name, tensor, None if tensor is None else tensor.data_ptr())
+        places = [
+            (parameters, name, tensor)
             for parameters in map(own_parameters, members)
             for name, tensor in ({"bias": None} | parameters).items()
             if tensor is None or tensor.numel()
         ]
+        self._holders, self._names, self._stacked = zip(*places, strict=True)
+        self._tensors = [own for own in self._stacked if own is not None]
+        self._addresses = list(map(Tensor.data_ptr, self._tensors))
         for member in members:
             if type(member) is nn.Linear:
                 member.__class__ = JoinedLinear
 
     def intact(self) -> bool:
         """Return whether the members still have the parameters that were stacked, in the same memory."""
-        for parameters, name, tensor, address in self._places:
-            if parameters.get(name) is not tensor or (tensor is not None and tensor.data_ptr() != address):
-                return False
-        return not self._disbanded
+        same = all(map(operator.is_, map(dict.get, self._holders, self._names), self._stacked))
+        return same and [*map(Tensor.data_ptr, self._tensors)] == self._addresses and not self._disbanded
 
     def doubt_scales(self) -> None:
         """Have the members' input scales compared again. Some ways of changing a tensor leave its version as it is."""
         self._versions = None
 
-    def takes(self, x: Tensor) -> bool:
-        """Return whether one product should serve all members for this input."""
-        if type(x) is not Tensor or x.numel() > self.most_inputs or torch.is_grad_enabled():
-            return False
-        uncounted = x.is_inference()  # so nothing would show that a hook had changed it
-        for member in self.members:
-            if (own := member()) is None or has_hooks(own, uncounted):
-                return False
-        if self._input_scales and (versions := list(map(version_of, self._input_scales))) != self._versions:
-            if x.is_cuda and torch.cuda.is_current_stream_capturing():
+    def scales_agree(self, x: Tensor) -> bool:
+        """Return whether the members are known to scale their input alike."""
+        if (versions := [*map(counted_version, self._counted)]) != self._versions:
+            if self._input_scales and x.is_cuda and torch.cuda.is_current_stream_capturing():
                 return False
             if not all(torch.equal(self._input_scales[0], own) for own in self._input_scales[1:]):
                 self.disband()
@@ -112,26 +114,32 @@ class Group:
 
 
 class Call(dict[nn.Module | None, Any]):
-    """One call of a parent. Each member that has not run yet has its group, or its output once that is computed."""
+    """One call of a parent.
+
+    Each member that has not run yet has its group, the group's members, and once the outputs are computed the input,
+    the input's version and its own output.
+    """
 
     __slots__ = ()
 
     def output(self, member: Any, x: Tensor) -> Tensor:
-        entry = self.pop(member)
-        if type(entry) is tuple:
-            group, given, version, y = entry
-            if given is x and version == version_of(x) and not torch.is_grad_enabled():
+        group, members, given, version, y = self.pop(member)
+        if y is not None:
+            if given is x and (version is None or version == counted_version(x)) and not torch.is_grad_enabled():
                 return y
             group.disband()  # as in a cross-attention, which read one input only while it was being watched
-        elif entry.takes(x):
-            parts, version = entry.layer.multiply(x).split_with_sizes(entry.sizes, -1), version_of(x)
-            for reference, part in zip(entry.members, parts, strict=True):
-                own = reference()
-                self[own] = entry, x, version, part if entry.sliced and not has_hooks(own, True) else part.contiguous()
-            return self.pop(member)[3]
-        else:
-            for own in entry.members:
-                self.pop(own(), None)
+            return member.multiply(x)
+        if type(x) is Tensor and x.numel() <= group.most_inputs and not torch.is_grad_enabled():
+            # Without a version, nothing would show that a hook after one member had changed the input of the next.
+            version, hooked = None if x.is_inference() else counted_version(x), has_hooks(members, True)
+            if not (hooked and has_hooks(members, version is None)) and group.scales_agree(x):
+                parts = ops.linear(x, *group.operands).unsafe_split_with_sizes(group.sizes, -1)
+                for own, part in zip(members, parts, strict=True):
+                    copied = not group.sliced or (hooked and has_hooks([own], True))
+                    self[own] = group, members, x, version, part.contiguous() if copied else part
+                return self.pop(member)[-1]
+        for own in members:
+            self.pop(own, None)
         return member.multiply(x)
 
 
@@ -215,19 +223,18 @@ class Siblings:
                 self.groups[:] = [own for own in self.groups if own is not group]  # which lets go of its memory
             elif learning:
                 group.doubt_scales()
-            else:
-                for member in group.members:
-                    call[member()] = group
+            elif None not in (members := [*map(operator.call, group.members)]):
+                call.update(dict.fromkeys(members, (group, members, None, None, None)))
         running.call = call
 
-    def after_call(self, parent: nn.Module, _: Any, output: Any) -> None:
+    def after_call(self, parent: nn.Module, args: Any, output: Any) -> None:
         if is_compiling():
             return
         call, running.call = running.call, None
         if call and output is not None:  # it has not failed, and yet some member did not run
-            for entry in call.values():
-                if type(entry) is tuple:
-                    entry[0].disband()
+            for group, *_, y in call.values():
+                if y is not None:
+                    group.disband()
 
 
 def join_layers(model: Model) -> Model:
