@@ -59,9 +59,13 @@ def _describe(descriptor: Any, metadata: Any, address: int) -> Any:
 
 
 @lru_cache(maxsize=2**13)
-def _described(describe: Callable[[int], Any], address: int) -> Any:
-    """Return TMA's tensor map. Weights stay where they are, and the allocator repeats its addresses."""
+def _described(describe: Callable[[Any], Any], address: Any) -> Any:
+    """Return one of TMA's tensor maps, or all of a replay's. Weights stay, and the allocator repeats its addresses."""
     return describe(address)
+
+
+def _describe_all(places: Sequence[_Place], addresses: Sequence[int]) -> list[Any]:
+    return [_described(own.describe, start + own.offset) for own, start in zip(places, addresses, strict=False)]
 
 
 def _into(product: Callable[..., Tensor], out: Tensor, *operands: Tensor) -> None:
@@ -81,11 +85,15 @@ class Replay:
         given = (value for step in steps for value in (*step.arguments, *(step.nested or ())))
         places = dict.fromkeys(value for value in given if isinstance(value, _Place) and value not in numbers)
         self._pointers = [place for place in places if not place.describe and not place.view]
-        self._maps, self._views = [own for own in places if own.describe], [own for own in places if own.view]
-        numbers |= {place: n for n, place in enumerate(self._pointers + self._maps + self._views, len(numbers))}
+        maps, self._views = [own for own in places if own.describe], [own for own in places if own.view]
+        # With a second item, the getter gives a tuple for one map too.
+        self._mapped = itemgetter(*(own.buffer for own in maps), maps[0].buffer) if maps else None
+        self._describe = partial(_describe_all, maps)
+        numbers |= {place: n for n, place in enumerate(self._pointers + maps + self._views, len(numbers))}
         self._constants, self._workspace, self._device = list[Any](), workspace, buffers[0].get_device()
         self._launches = any(step.launches for step in steps)
-        self._raw = buffers[0].is_cuda and not self._views  # torch needs a tensor to view, and a kernel only an address
+        # A kernel needs only the address of the workspace, and torch a tensor to view.
+        self._raw = buffers[0].is_cuda and self._launches and not self._views
         known: dict[int, int] = {}
 
         def number(value: Any) -> int:
@@ -114,8 +122,8 @@ class Replay:
         try:
             for buffer, offset, _, _ in self._pointers:
                 values.append(values[buffer] + offset)
-            for buffer, offset, describe, _ in self._maps:
-                values.append(_described(describe, values[buffer] + offset))
+            if self._mapped:
+                values += _described(self._describe, self._mapped(values))
             for buffer, offset, _, (shape, strides) in self._views:
                 values.append(buffers[buffer].as_strided(shape, strides, buffers[buffer].storage_offset() + offset))
             values += self._constants
