@@ -17,6 +17,7 @@ from blrinfer.kernels.plan import Placed, Plan, Stage
 
 HOPPER_BLOCK_M = 128
 DECODE_TOKENS = 16
+_HOST_BOUND_TOKENS = 1024  # up to these, an eager model waits for the host, and not for an H100
 
 
 class Request(NamedTuple):
@@ -174,10 +175,22 @@ def _is_one_gemm(stage: Stage) -> bool:
     return len(stage.joined) == 1 and stage.joined[0].depth > 0
 
 
+def _spares_the_host(request: Request) -> bool:
+    """Return whether to keep a stage from cuBLAS, whose call takes the host several times as long as a launch.
+
+    cuBLAS gains most where it can split a long depth among multiprocessors that would be idle, so it keeps those.
+    """
+    plan, stage, tokens = request.plan, request.placed.stage, request.tokens
+    if not request.hopper or tokens > _HOST_BOUND_TOKENS or plan.encoded or len(plan.stages) == 1:
+        return False
+    busy = 2 * _blocks(stage, tokens, _NARROW) >= request.processors
+    return bool(request.placed.jobs) and (busy or stage.values <= 4096 * stage.target_width)
+
+
 def _prefers_cublas(request: Request) -> bool:
     """Return whether to leave one GEMM, plain or batched, to cuBLAS, which splits long depths and has more blocks."""
     placed, tokens, processors = request.placed, request.tokens, request.processors
-    if request.backend != "auto":
+    if request.backend != "auto" or _spares_the_host(request):
         return False
     if placed.stage.uniform and not (request.hopper and placed.jobs):
         return tokens > HOPPER_BLOCK_M

@@ -14,7 +14,7 @@ from blrinfer.kernels.backends import Card
 from blrinfer.kernels.dispatch import KERNELS
 from blrinfer.models.linear import CompressedLinear
 from tests.formats.test_weight import LAYOUTS, PAIRS, ROUNDED, edges_of
-from tests.kernels.cases import ALIGNED, BLASTS, MONARCH, SMALL, Case, CodeCase
+from tests.kernels.cases import ALIGNED, BLASTS, MONARCH, SMALL, Case, CodeCase, layout
 from tests.kernels.test_quantized import check_on_a_gpu
 from workbench.synthetic import random_weight
 
@@ -97,6 +97,26 @@ def test_kernels_decline_codes_that_they_cannot_read(codec, group, kernel, reaso
     request = case.request(512 if codec == "fp8" else 1, True)
     assert reason in KERNELS[kernel].configure(request)
     assert not dispatch.choose(request)
+
+
+@pytest.mark.parametrize(
+    ("width", "tokens", "hopper", "on_cublas"),
+    [
+        (4096, 32, True, False),
+        (4096, 1024, True, False),
+        (4096, 1152, True, True),
+        (4096, 32, False, True),
+        (8192, 32, True, True),
+        (8192, 1024, True, False),
+    ],
+)
+def test_on_hopper_a_short_prompt_calls_cublas_only_to_split_a_long_depth(
+    width, tokens, hopper, on_cublas, monkeypatch
+):
+    monkeypatch.setattr(backends, "card_of", lambda _: Card(9 if hopper else 8, 132))
+    case = Case(layout([512], [width], [[256]], alignment=64), torch.bfloat16)
+    (first, _), _ = dispatch.choose(case.request(tokens, hopper))
+    assert (first is KERNELS["torch"]) == on_cublas
 
 
 def test_each_stage_is_named():
