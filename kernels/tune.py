@@ -28,7 +28,7 @@ from blrinfer.kernels.dispatch import Route, choose, request_for
 from blrinfer.kernels.launch import Variant
 from blrinfer.kernels.plan import JOB_WIDTHS, Plan, plan_for
 from blrinfer.kernels.trellis.rounding import run_rounded
-from blrinfer.kernels.trellis.tuning import StripConfig, UnpackedConfig, WarpgroupConfig
+from blrinfer.kernels.trellis.tuning import LongConfig, StripConfig, UnpackedConfig, WarpgroupConfig
 from blrinfer.kernels.tuning import HopperConfig, PortableConfig
 from workbench.graphs import captured
 from workbench.results import machine, write_results
@@ -63,6 +63,7 @@ ON_TRELLISES: list[tuple[Config, int, int]] = [
     *((StripConfig(128 // split, 64, 4, split, ahead=8 // split), 33, 128) for split in (1, 2)),
     *((UnpackedConfig(*sizes), 129, 2**20) for sizes in ((128, 128, 128, 8, 3), (64, 128, 128, 4, 4))),
     *((WarpgroupConfig(tokens, 1, 8 if tokens == 64 else 4), 33, 16 * tokens) for tokens in (64, 128, 256)),
+    *((config, 1025, 2**20) for config in (LongConfig(), LongConfig(128, 6))),
 ]
 
 
@@ -100,8 +101,8 @@ def candidates(plan: Plan, tokens: int, hopper: bool) -> list[Config]:
     fitting = [c for c, least, most in (ON_TRELLISES if plan.encoded else CANDIDATES) if least <= tokens <= most]
     if not plan.encoded:
         return [config for config in fitting if hopper or isinstance(config, PortableConfig)]
-    kind, parts = type(chosen(plan, tokens, hopper)[0]), (1, 2, 4, 8) if tokens <= 1024 else (1,)
-    return [config._replace(parts=own) for config in fitting if type(config) is kind for own in parts]
+    alike = [config for config in fitting if type(config) is type(chosen(plan, tokens, hopper)[0])]
+    return alike if tokens > 1024 else [config._replace(parts=own) for config in alike for own in (1, 2, 4, 8)]
 
 
 def build(args: argparse.Namespace, config: Config, tokens: int) -> None:

@@ -7,12 +7,13 @@ from blrinfer.kernels import tuning
 from blrinfer.kernels.dispatch import KERNELS, Route, bind
 from blrinfer.kernels.launch import Variant
 from blrinfer.kernels.plan import Plan
-from blrinfer.kernels.trellis.tuning import StripConfig, UnpackedConfig, WarpgroupConfig
+from blrinfer.kernels.trellis.tuning import LongConfig, StripConfig, UnpackedConfig, WarpgroupConfig
 from blrinfer.kernels.tuning import HopperConfig, MonarchConfig, PortableConfig, Request, StepConfig
 
 _ON_FLOATS = {StepConfig: "step", PortableConfig: "portable", HopperConfig: "hopper", MonarchConfig: "fused-monarch"}
 _ON_CODES = {StepConfig: "step-on-codes", PortableConfig: "portable-on-codes", HopperConfig: "fp8"}
-_ON_TRELLISES = {StripConfig: "trellis", UnpackedConfig: "trellis", WarpgroupConfig: "trellis-hopper"}
+_ON_TRELLISES: dict[type, str] = {StripConfig: "trellis", UnpackedConfig: "trellis"}
+_ON_TRELLISES |= {WarpgroupConfig: "trellis-hopper", LongConfig: "trellis-hopper"}
 
 
 def route_with(

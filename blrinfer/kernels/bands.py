@@ -54,7 +54,7 @@ class Segment(NamedTuple):
     bits: int
     source: int  # the first column that is read
     rescales: int  # 1 if the sums so far are in the input's step, and must be brought to the band's
-    levels: int = 0  # where its matrix starts, if the factor is unpacked. The rows are padded as the source is
+    levels: int = 0  # its first line, if the factor is unpacked as `levels.py` does it
 
 
 class Span(NamedTuple):
@@ -72,7 +72,7 @@ class Bands(NamedTuple):
     rows: tuple[int, ...]
     depths: tuple[int, ...]
     granule: int  # the largest power of two, up to 8, that divides each band's rows and target
-    levels: int  # how many all segments have
+    lines: int  # of PADDING levels, in all segments
 
     def strips(self, height: int) -> int:
         return sum(-(-rows // height) for rows in self.rows)
@@ -127,14 +127,15 @@ def _segment(panel: Panel, offset: int, source: int, rescales: bool = False) -> 
 
 def _place_bands(bands: list[tuple[Band, list[Segment]]], table: list[int]) -> Bands:
     by_depth = sorted(((sum(s.depth for s in own), band, own) for band, own in bands), key=lambda entry: -entry[0])
-    placed, levels = [], 0
+    placed, lines = [], 0
     for _, band, own in by_depth:
-        *starts, levels = accumulate((band.used_rows * round_up(s.depth, PADDING) for s in own), initial=levels)
+        strips = -(-band.used_rows // PADDING)
+        *starts, lines = accumulate((strips * round_up(s.depth, PADDING) for s in own), initial=lines)
         at = _append(table, (segment._replace(levels=start) for segment, start in zip(own, starts, strict=True)))
         placed.append(band._replace(segments_at=at, segments=len(own)))
     granule = math.gcd(8, *(size for band in placed for size in (band.rows, band.target)))
     rows, depths = tuple(band.rows for band in placed), tuple(entry[0] for entry in by_depth)
-    return Bands(_append(table, [*placed, Band(BEYOND, 0, 0, 0, 0, 0, 0)]), rows, depths, granule, levels)
+    return Bands(_append(table, [*placed, Band(BEYOND, 0, 0, 0, 0, 0, 0)]), rows, depths, granule, lines)
 
 
 def intermediate_width(members: Sequence[Member]) -> int:

@@ -237,6 +237,16 @@ def test_the_trellis_product_on_hopper_waits_once_in_a_step(monkeypatch):
     assert 0 < kernel.asm["sass"].count("WARPGROUP.DEPBAR") == kernel.asm["sass"].count("IGMMA") / 4
 
 
+@pytest.mark.parametrize(("activations", "multiplication"), [("int8", "IGMMA"), ("float", "HGMMA")])
+def test_a_long_prefill_on_hopper_unpacks_and_keeps_a_step_in_flight(activations, multiplication, monkeypatch):
+    built = trellis_kernels(monkeypatch, 2048, 90, activations)
+    kernel = built["unpacked_product_on_hopper"]
+    assert "griddepcontrol.wait" in built["write_levels"].asm["ptx"]
+    assert kernel.metadata.shared <= HOPPER_SHARED_BYTES
+    assert 0 < kernel.asm["sass"].count("WARPGROUP.DEPBAR") <= kernel.asm["sass"].count(multiplication) / 4
+    assert "st.global.v4" in kernel.asm["ptx"] and "stmatrix" not in kernel.asm["ptx"]
+
+
 def trellis_kernels(monkeypatch, tokens, capability, activations):
     built = compile_only(monkeypatch, capability)
     case = Case(ROTATED["aligned"], torch.bfloat16, codec=Trellis(activations=activations))

@@ -9,7 +9,7 @@ import torch
 from blrinfer.formats.trellis import BITS, FLOAT_TOKENS, Trellis
 from blrinfer.kernels import dispatch
 from blrinfer.kernels.trellis.rounding import run_rounded
-from blrinfer.kernels.trellis.tuning import StripConfig, UnpackedConfig, WarpgroupConfig
+from blrinfer.kernels.trellis.tuning import LongConfig, StripConfig, UnpackedConfig, WarpgroupConfig
 from blrinfer.models.linear import CompressedLinear
 from tests.kernels.cases import ROTATED, Case, CodeCase, relative_error, rotated
 from tests.kernels.test_gpu import needs_hopper
@@ -121,16 +121,19 @@ def test_products_as_chosen(name, dtype, codec, backend, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [29, 777])
 @pytest.mark.parametrize(
-    "config", [StripConfig(32, 32, 8, 8), UnpackedConfig(128, 128, 128, 8, 3), WarpgroupConfig(128)], ids=str
+    "config",
+    [StripConfig(32, 32, 8, 8), UnpackedConfig(128, 128, 128, 8, 3), WarpgroupConfig(128), LongConfig()],
+    ids=str,
 )
 def test_every_rate_in_parts_and_in_a_graph(config, tokens):
     """Seven programs take many jobs each, and a kernel may start before the last has ended."""
-    if hopper := isinstance(config, WarpgroupConfig):
+    if hopper := isinstance(config, WarpgroupConfig | LongConfig):
         needs_hopper()
     for bits, parts in zip(BITS, (1, 2, 4) * 2, strict=True):
         table = [[bits, bits], [7 - bits, bits]]
         case, results = Case(LAYOUTS["wide"], torch.bfloat16, "cuda", False, replace(INT8, bits=table)), []
-        route = case.route_with([config._replace(parts=parts)] * 2, hopper, 7, tokens)
+        own = config if isinstance(config, LongConfig) else config._replace(parts=parts)
+        route = case.route_with([own] * 2, hopper, 7, tokens)
         x, y = check_product(case, tokens, route)
         captured([lambda c=case, x=x, run=route.run, own=results: own.append(c.run_layer(x, run, ()))] * 4)()
         assert all(torch.equal(result, y) for result in results)

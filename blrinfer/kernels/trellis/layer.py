@@ -9,17 +9,19 @@ from triton.experimental.gluon import language as gl
 
 from blrinfer.formats.layout import round_up
 from blrinfer.formats.trellis import Trellis
-from blrinfer.kernels.bands import CHUNK, Bands, Schedule, Spans
+from blrinfer.kernels.bands import CHUNK, PADDING, Bands, Schedule, Spans
 from blrinfer.kernels.hopper.primitives import descriptor
 from blrinfer.kernels.launch import Launcher
 from blrinfer.kernels.trellis.decoding import level_unit
 from blrinfer.kernels.trellis.hopper import trellis_product_on_hopper
+from blrinfer.kernels.trellis.hopper_unpacked import unpacked_product_on_hopper
 from blrinfer.kernels.trellis.levels import write_levels
 from blrinfer.kernels.trellis.parts import add_parts
 from blrinfer.kernels.trellis.portable import trellis_product
 from blrinfer.kernels.trellis.source import write_source
 from blrinfer.kernels.trellis.tuning import (
     HOPPER_STRIP,
+    LongConfig,
     StripConfig,
     UnpackedConfig,
     WarpgroupConfig,
@@ -29,9 +31,8 @@ from blrinfer.kernels.trellis.unpacked import unpacked_product
 from blrinfer.kernels.tuning import Request
 
 _MOST_TOKENS = 256  # of any program. Steps are padded to that, so that they are read without a mask
-_UNPACKED_ROWS = 64
 # The W of the source's order in `decoding.py`, for floats and for int8. With 0 the order is the weight's.
-_ORDERS = {StripConfig: (0, 0), UnpackedConfig: (8, 0), WarpgroupConfig: (2, 4)}
+_ORDERS = {StripConfig: (0, 0), UnpackedConfig: (8, 0), WarpgroupConfig: (2, 4), LongConfig: (8, 0)}
 _ADDED = 1024  # outputs in one program of `add_parts`
 
 
@@ -59,6 +60,11 @@ class Routes(NamedTuple):
 
 
 _UNROUTED: tuple[Any, ...] = None, 0, 0
+
+
+def _for_tma(matrix: Tensor, rows: int) -> Any:
+    """Describe a matrix in blocks of that many rows, and of one step's 128 bytes."""
+    return descriptor(matrix, matrix.shape[0], matrix.shape[1], rows, 128 // matrix.itemsize, 128)
 
 
 class _SourcePass:
@@ -102,19 +108,22 @@ class _SourcePass:
 
 class _Unpacking:
     def __init__(self, request: Request, bands: Bands) -> None:
-        constants = {"STATE_BITS": cast(Trellis, request.codec).state_bits, "ROWS": _UNPACKED_ROWS}
+        constants = {"STATE_BITS": cast(Trellis, request.codec).state_bits, "OVERLAP": request.hopper}
         variant = request.variant._replace(bias=False), rounds_activations(request)
-        self._launcher = Launcher(write_levels, constants, {"num_warps": _UNPACKED_ROWS // 16}, variant)
-        self._bands, self._strips = bands, bands.strips(_UNPACKED_ROWS)
-        self._halvings = (max(bands.depths) // 1024).bit_length()
+        options = {"num_warps": PADDING // 16, "launch_pdl": request.hopper}
+        self._launcher = Launcher(write_levels, constants, options, variant)
+        self._bands, self._strips = bands, bands.strips(PADDING)
+        self._halvings = (max(bands.depths) // 512).bit_length()
 
     def __call__(self, codes: Tensor, source: Tensor, table: Tensor) -> Tensor:
-        levels, grid = source.new_empty(self._bands.levels), (1 << self._halvings, self._strips)
+        levels, grid = source.new_empty(self._bands.lines, PADDING), (1 << self._halvings, self._strips)
         self._launcher(grid, levels.get_device(), codes, levels, table, self._bands.at, self._halvings)
         return levels
 
 
 class _Product:
+    """A product that decodes its factor as it multiplies."""
+
     def __init__(
         self, request: Request, bands: Bands, config: Any, target_width: int, bias: bool, routed: Routed | None
     ) -> None:
@@ -122,19 +131,11 @@ class _Product:
         variant = request.variant._replace(bias=bias), rounds_activations(request), routed and routed.dtype
         self._at, self._config, self._target_width = bands.at, config, target_width
         self._source_width, self._processors = cast(Schedule, request.plan.schedule).width, request.processors
-        self._on_hopper, self._unpack = isinstance(config, WarpgroupConfig), None
+        self._on_hopper = isinstance(config, WarpgroupConfig)
         if self._on_hopper:
             options = {"num_warps": 4, "launch_pdl": True}
             constants["SLOTS"] = config.slots
             self._launcher = Launcher(trellis_product_on_hopper, constants, options, (variant, config.tokens))
-        elif isinstance(config, UnpackedConfig):
-            self._unpack, rounded = _Unpacking(request, bands), rounds_activations(request)
-            unit = 1.0 if rounded else level_unit(getattr(gl, str(request.variant.dtype).removeprefix("torch.")))
-            sizes = {"ROWS": config.rows, "TOKENS": config.tokens, "DEPTH": config.depth // (1 if rounded else 2)}
-            options = {"num_warps": config.warps, "num_stages": config.stages}
-            self._launcher = Launcher(
-                unpacked_product, {"UNIT": unit, "GRANULE": bands.granule} | sizes, options, variant
-            )
         else:
             options = {"num_warps": config.warps, "maxnreg": config.registers, "launch_pdl": request.hopper}
             constants |= {
@@ -155,12 +156,46 @@ class _Product:
         grid = (self._strips, routes.most) if routes else (blocks * self._config.parts, self._strips)
         routing = routes.arguments(table) if routes else _UNROUTED
         if self._on_hopper:
-            source = descriptor(source, tokens, size, self._config.tokens, 128 // source.itemsize, 128)
+            source = _for_tma(source, self._config.tokens)
             grid, size = (min(self._processors, grid[0] * grid[1]), 1), self._strips
-        elif self._unpack:
-            stored, routing = (self._unpack(stored[0], source, table), stored[1]), ()
         sizes = self._at, self._config.parts.bit_length() - 1, tokens, size, padded, self._target_width
         self._launcher(grid, target.get_device(), *stored, source, steps, bias, target, table, *sizes, *routing)
+
+
+class _UnpackedProduct:
+    """A product that first unpacks its factor, for that call. It takes no routes."""
+
+    def __init__(self, request: Request, bands: Bands, config: Any, target_width: int, bias: bool, _: object) -> None:
+        self._unpack, rounded = _Unpacking(request, bands), rounds_activations(request)
+        variant = request.variant._replace(bias=bias), rounded
+        self._at, self._config, self._target_width = bands.at, config, target_width
+        self._processors, self._on_hopper = request.processors, isinstance(config, LongConfig)
+        if self._on_hopper:
+            constants, options = {"GRANULE": bands.granule, "SLOTS": config.slots}, {"num_warps": 4, "launch_pdl": True}
+            self._launcher = Launcher(unpacked_product_on_hopper, constants, options, (variant, config.tokens))
+        else:
+            unit = 1.0 if rounded else level_unit(getattr(gl, str(request.variant.dtype).removeprefix("torch.")))
+            sizes = {"ROWS": config.rows, "TOKENS": config.tokens, "DEPTH": config.depth // (1 if rounded else 2)}
+            options = {"num_warps": config.warps, "num_stages": config.stages}
+            self._launcher = Launcher(
+                unpacked_product, {"UNIT": unit, "GRANULE": bands.granule} | sizes, options, variant
+            )
+        self._strips = bands.strips(PADDING if self._on_hopper else config.rows)
+
+    def __call__(
+        self, stored: Any, buffers: tuple[Any, ...], bias: Any, target: Tensor, tokens: int, padded: int, _: object
+    ) -> None:
+        (source, steps, table), config = buffers, self._config
+        levels, blocks = self._unpack(stored[0], source, table), -(-tokens // config.tokens)
+        sizes: tuple[int, ...]
+        if self._on_hopper:
+            levels, source = _for_tma(levels, PADDING), _for_tma(source, config.tokens // 2)
+            grid, sizes = (min(self._processors, blocks * self._strips), 1), (tokens, self._strips)
+        else:
+            grid = blocks * config.parts, self._strips
+            sizes = config.parts.bit_length() - 1, tokens, source.shape[1]
+        operands = levels, stored[1], source, steps, bias, target, table
+        self._launcher(grid, target.get_device(), *operands, self._at, *sizes, padded, self._target_width)
 
 
 class TrellisLayer:
@@ -172,12 +207,13 @@ class TrellisLayer:
         schedule = self._schedule = cast(Schedule, plan.schedule)
         self._out_features, self._rounded = plan.shape[0], rounded
         self._rotate = _SourcePass(request, schedule.inputs, plan.rotation, order, 1, routed)
-        first, last = self._parts = configs[0].parts, configs[1].parts
+        product = _UnpackedProduct if isinstance(configs[1], UnpackedConfig | LongConfig) else _Product
+        first, last = self._parts = [getattr(own, "parts", 1) for own in configs]
         bias, routed = (
             request.variant.bias and last == 1,
             routed and routed._replace(first_stage=False, leads=False, gated=False),
         )
-        self._outer = _Product(request, schedule.outer, configs[1], plan.shape[0], bias, routed)
+        self._outer = product(request, schedule.outer, configs[1], plan.shape[0], bias, routed)
         self._inner = self._transfer = self._add = None
         if last > 1:
             constants = {"GRANULE": schedule.outer.granule, "BLOCK": _ADDED, "OVERLAP": request.hopper}
@@ -187,7 +223,7 @@ class TrellisLayer:
             if rounded or order or first > 1:
                 self._transfer = _SourcePass(request, schedule.intermediates, 1, order, first, routed)
             width = schedule.intermediate_width if self._transfer else schedule.width
-            self._inner = _Product(request, schedule.inner, configs[0], width, False, routed)
+            self._inner = product(request, schedule.inner, configs[0], width, False, routed)
 
     def __call__(
         self, buffers: Sequence[Tensor], factors: Sequence[Any], bias: Tensor | None, table: Tensor, routes: Any = None

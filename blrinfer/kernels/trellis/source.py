@@ -121,7 +121,7 @@ def write_source(
             total = lines.to(tl.float32)
             for part in tl.range(1, parts, loop_unroll_factor=3):
                 total += tl.load(given + part * tokens * width, mask=column < count, other=0.0)
-            rotated = tl.dot(total.to(lines.dtype), signs)
+            rotated = tl.dot(total.to(lines.dtype), signs) if W else total.to(lines.dtype).to(tl.float32)
         else:
             rotated = tl.dot(lines * scale, signs)
         if steps is None:

@@ -6,10 +6,10 @@ A short program spends much of its time here, so no number is divided but by a s
 import triton
 import triton.language as tl
 
-from blrinfer.kernels.bands import BEYOND, Band, Segment
+from blrinfer.kernels.bands import BEYOND, PADDING, Band, Segment
 
 _BAND, _SEGMENT = tl.constexpr(len(Band._fields)), tl.constexpr(len(Segment._fields))
-_BEYOND = tl.constexpr(BEYOND)
+_BEYOND, _PADDING = tl.constexpr(BEYOND), tl.constexpr(PADDING)
 
 
 @triton.jit
@@ -86,6 +86,18 @@ def part_of(depth: tl.tensor, job: tl.tensor, halvings: tl.tensor, STEP: tl.cons
     """Return the first and the last column, plus one, of a job's part of a segment. The job's low bits name it."""
     steps, part = quotient(depth + (STEP - 1), STEP), job & (1 << halvings) - 1
     return (steps * part >> halvings) * STEP, (steps * (part + 1) >> halvings) * STEP
+
+
+@triton.jit
+def first_line(start: tl.tensor, depth: tl.tensor, top: tl.tensor) -> tl.tensor:
+    """Return where the unpacked tiles that hold a row begin, in a segment that begins at line `start`."""
+    return start + quotient(top, _PADDING) * aligned(depth + (_PADDING - 1), _PADDING)
+
+
+@triton.jit
+def line_of(row: tl.tensor) -> tl.tensor:
+    """Return a row's line within an unpacked tile. Row `8 q + 2 j + e` of each 32 is line `8 j + 2 q + e`."""
+    return row & (_PADDING - 31) | row >> 2 & 6 | (row & 6) << 2
 
 
 @triton.jit

@@ -10,6 +10,7 @@ from blrinfer.kernels.bands import CHUNK, Bands, Schedule
 from blrinfer.kernels.tuning import Request
 
 HOPPER_STRIP = 128
+_MOST_DECODED = 1024  # tokens for which Hopper decodes inside the product. For more, one unpacking costs less
 _MOST_ROUNDED = 2**15  # columns that share a step. One program holds them all, and their sums stay within int32
 
 
@@ -35,6 +36,13 @@ class UnpackedConfig(NamedTuple):
 class WarpgroupConfig(NamedTuple):
     tokens: int
     parts: int = 1  # programs that share the depth between them
+    slots: int = 4
+
+
+class LongConfig(NamedTuple):
+    """Unpacking, and then the product on Hopper. No programs share a depth."""
+
+    tokens: int = 256
     slots: int = 4
 
 
@@ -68,11 +76,21 @@ def _factors(request: Request) -> tuple[Bands, Bands]:
     return cast(Schedule, request.plan.schedule)[:2]
 
 
-def on_hopper(request: Request) -> list[WarpgroupConfig] | str:
+def _warpgroups(bands: Bands, request: Request) -> WarpgroupConfig:
+    """Return the widest block of tokens. A shallow outer factor fills the card with narrow ones, and needs no parts."""
+    tokens, slots = (64, 8) if request.tokens <= 64 else (128, 4) if request.tokens <= 128 else (256, 4)
+    shallow = bands is _factors(request)[1] and max(bands.depths, default=0) <= 1024
+    if shallow and bands.strips(HOPPER_STRIP) * -(-request.tokens // 64) <= request.processors:
+        return WarpgroupConfig(64, 1, 8)
+    return WarpgroupConfig(tokens, _parts(bands, HOPPER_STRIP, tokens, 1, request), slots)
+
+
+def on_hopper(request: Request) -> list[WarpgroupConfig] | list[LongConfig] | str:
     if obstacle := _obstacle(request) or (request.tokens <= 32 and "it needs over 32 tokens"):
         return obstacle
-    tokens, slots = (64, 8) if request.tokens <= 64 else (128, 4) if request.tokens <= 128 else (256, 4)
-    return [WarpgroupConfig(tokens, _parts(own, HOPPER_STRIP, tokens, 1, request), slots) for own in _factors(request)]
+    if request.tokens > _MOST_DECODED:
+        return [LongConfig()] * 2
+    return [_warpgroups(bands, request) for bands in _factors(request)]
 
 
 def _for_decoding(bands: Bands, request: Request) -> StripConfig:
@@ -102,8 +120,10 @@ def _for_decoding(bands: Bands, request: Request) -> StripConfig:
 def _portable(bands: Bands, request: Request) -> StripConfig | UnpackedConfig:
     if request.tokens <= 32:
         return _for_decoding(bands, request)
+    if request.tokens > 128 and bands.strips(128) * -(-request.tokens // 128) < request.processors:
+        return UnpackedConfig(64, 128, 128, 4, 4, _parts(bands, 64, 128, 2, request, 1024))
     if request.tokens > 128:
-        return UnpackedConfig(128, 128, 128, 8, 3, _parts(bands, 128, 128, 2, request, 1024))
+        return UnpackedConfig(128, 128, 128, 8, 3)
     rows, split = (64, 2) if rounds_activations(request) else (128, 1)
     return StripConfig(rows, 64, 4, split, _parts(bands, rows, 64, 2, request), ahead=8 // split)
 

@@ -10,6 +10,8 @@ from blrinfer.kernels.bands import PADDING
 from blrinfer.kernels.trellis.strips import (
     aligned,
     find_strip,
+    first_line,
+    line_of,
     load_scales,
     outputs_of,
     part_of,
@@ -42,7 +44,7 @@ def unpacked_product(
     TOKENS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Multiply TOKENS tokens by a strip of ROWS rows. Tokens and rows beyond the last read it again."""
+    """Multiply TOKENS tokens by a strip of ROWS rows. Tokens beyond the last read it again."""
     job, across = tl.program_id(0), tl.arange(0, DEPTH)
     top, band, segments, count = find_strip(table, at, tl.program_id(1), ROWS)
     token, row = (job >> halvings) * TOKENS + tl.arange(0, TOKENS)[:, None], top + tl.arange(0, ROWS)[None, :]
@@ -54,10 +56,11 @@ def unpacked_product(
             if rescales:
                 sums = rescaled(sums, steps + token, steps + band[4] * steps_width + token)
         begin, end = part_of(depth, job, halvings, DEPTH)
-        line = tl.minimum(row, band[1] - 1).to(tl.int64) * aligned(depth + (_PADDING - 1), _PADDING)
-        own, given = levels + start // _PADDING * _PADDING + line + across[:, None], source + aligned(left, _PADDING)
+        own = levels + (first_line(start, depth, top) + line_of(row)) * _PADDING + across[:, None]
+        given = source + aligned(left, _PADDING)
         for column in range(begin, end, DEPTH):
-            sums = tl.dot(tl.load(given + column), tl.load(own + column), sums, out_dtype=sums.dtype)
+            right = tl.load(own + (aligned(column, _PADDING) * (_PADDING - 1) + column))
+            sums = tl.dot(tl.load(given + column), right, sums, out_dtype=sums.dtype)
     ends = steps, steps_width, bias, target, tokens, target_width
     values = outputs_of(sums, load_scales(scales, band, row).to(tl.float32) * UNIT, ends, band, (token, row))
     store_outputs(values, ends, band, (token, row), job & (1 << halvings) - 1, GRANULE)
