@@ -29,7 +29,7 @@ from blrinfer.models.siblings import sharing_layers
 
 # The members' outputs are slices of one tensor, which a GPU reads more slowly, or copies of those. Beyond this many
 # values that outweighs the launches that it saves, and a long prompt's peak of memory would rise.
-MOST_OUTPUTS = 2**24
+MOST_OUTPUTS = 2**25
 _VECTOR_BYTES = 16  # kernels need each member's tensors to start at a multiple of this
 
 Model = TypeVar("Model", bound=nn.Module)
