@@ -35,6 +35,7 @@ class Method:
     reconstruction_rate: float = 0.045  # Adam's step, in units of the fit's RMS error
     hessian_damping: float = 0.01  # of the median diagonal, at the least
     fisher_damping: float = 0.1
+    sampled_fisher_damping: float = 1.0  # with a budget in bytes, on the model's own text, which is not the user's
     state_bits: int = 14  # of the trellis code, where a GPU searches it
     host_state_bits: int = 8  # elsewhere. Each bit more doubles the search
     trained_below: float = 0.95  # the keep of a trellis-coded block, under which its tiles are reconstructed first
@@ -140,7 +141,9 @@ class Config:
     def damped_for(self, rows: int, hidden_size: int, fisher_too: bool) -> "Config":
         """Return the config for statistics of that many rows. With few a channel, small eigenvalues are chance."""
         damping = max(self.method.hessian_damping, min(1.0, 8 * hidden_size / max(1, rows)))
-        fisher_damping = max(self.method.fisher_damping, damping * fisher_too)
+        sampled = self.calibration == "self" and self.counts_bytes and not fisher_too
+        least = self.method.sampled_fisher_damping if sampled else self.method.fisher_damping
+        fisher_damping = max(least, damping * fisher_too)
         return replace(self, method=replace(self.method, hessian_damping=damping, fisher_damping=fisher_damping))
 
     @property
