@@ -15,7 +15,7 @@ import torch
 from hypothesis import given, settings
 
 from blrinfer.formats.codecs import CODECS
-from blrinfer.formats.layout import DenseLayout, round_up
+from blrinfer.formats.layout import DenseLayout
 from blrinfer.formats.trellis import Trellis
 from blrinfer.kernels import backends, dispatch
 from blrinfer.kernels.backends import Card
@@ -54,15 +54,18 @@ def levels_in_torch(case, bands, codes, source, table):
     number, entries = int(bands is case.plan.schedule.inner), table.tolist()
     codec, scales = case.plan.codecs[number], case.weight.stored[number][1]
     values = codec.decode((codes, torch.ones_like(scales)), case.plan.factor_shapes[number])
-    levels, panels = source.new_full((bands.levels,), 99), {panel.codes: panel for panel in codec.panels}
+    levels, panels = source.new_full((bands.lines, PADDING), 99), {panel.codes: panel for panel in codec.panels}
     for at in range(bands.at, bands.at + len(bands.rows) * len(Band._fields), len(Band._fields)):
         band, size = Band(*entries[at : at + len(Band._fields)]), len(Segment._fields)
         for first in range(band.segments_at, band.segments_at + band.segments * size, size):
             segment = Segment(*entries[first : first + size])
             shape, panel = (band.used_rows, segment.depth), panels[segment.codes]
             own = values.as_strided(shape, (panel.stride, 1), panel.target) / (512 if source.is_floating_point() else 1)
-            levels.as_strided(shape, (round_up(segment.depth, PADDING), 1), segment.levels).copy_(own)
-    return levels.view(-1, 4, 2, 8).transpose(1, 2).flatten() if source.is_floating_point() else levels
+            padded = torch.nn.functional.pad(own, (0, -shape[1] % PADDING, 0, -shape[0] % PADDING), value=99)
+            tiles = padded.unflatten(1, (-1, PADDING)).unflatten(0, (-1, PADDING)).transpose(1, 2)
+            lines = tiles.reshape(-1, 4, 4, 2, PADDING).transpose(1, 2).reshape(-1, PADDING)
+            levels[segment.levels :][: len(lines)] = lines
+    return levels.view(-1, 4, 2, 8).transpose(1, 2).reshape(-1, PADDING) if source.is_floating_point() else levels
 
 
 def check(layout, tokens, config, bias=True):

@@ -59,7 +59,7 @@ def unpacked_product(
         own = levels + (first_line(start, depth, top) + line_of(row)) * _PADDING + across[:, None]
         given = source + aligned(left, _PADDING)
         for column in range(begin, end, DEPTH):
-            right = tl.load(own + (aligned(column, _PADDING) * (_PADDING - 1) + column))
+            right = tl.load(own + (column // _PADDING * (_PADDING * (_PADDING - 1)) + column))
             sums = tl.dot(tl.load(given + column), right, sums, out_dtype=sums.dtype)
     ends = steps, steps_width, bias, target, tokens, target_width
     values = outputs_of(sums, load_scales(scales, band, row).to(tl.float32) * UNIT, ends, band, (token, row))
