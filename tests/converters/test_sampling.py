@@ -43,13 +43,3 @@ def test_blocks_that_are_read_at_each_step_are_not_captured(monkeypatch):
     streamed = StreamedModel.of(model).on(model.device, resident=1)
     check_drawn(model, prompts, sampling.sample(tiny.RUN, streamed, prompts, 16, seed=7))
     assert Recording.replays == 0
-
-
-@pytest.mark.parametrize("length", [3, 100])
-def test_windows_start_with_any_token_unless_the_tokenizer_adds_bos(length):
-    windows, tokenizer = torch.arange(length).repeat(40, 1), tiny.tokenizer()
-    assert torch.equal(sampling.with_any_start(windows, tokenizer, 0), windows)
-    tokenizer.backend_tokenizer.post_processor = None
-    moved = sampling.with_any_start(windows, tokenizer, 0)
-    assert torch.equal(moved, (windows + moved[:, :1]) % length)
-    assert len(moved[:, 0].unique()) >= min(length, 20) and moved[:, 0].max() < 64

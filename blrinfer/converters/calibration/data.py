@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from blrinfer.converters.calibration.sampling import bare_prompts, sample, with_any_start
+from blrinfer.converters.calibration.sampling import bare_prompts, sample
 from blrinfer.converters.config import Config, RecoveryConfig
 from blrinfer.converters.context import Run
 from blrinfer.data.images import ImageBatches, list_images
@@ -114,6 +114,4 @@ def recovery_windows(run: Run, teacher: Any, tokenizer: Any, config: RecoveryCon
     if len(prompts):
         sampled = sample(run, teacher, prompts, -(-length // pieces), config.seed + _SEED_OFFSET)
         own = torch.cat([own, sampled.view(len(prompts) // pieces, -1)[:, :length]])
-    if config.text == "self":
-        own = with_any_start(own, tokenizer, config.seed)
     return Split(own[held_out:], own[:held_out])

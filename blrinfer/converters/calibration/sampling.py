@@ -9,13 +9,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from blrinfer.converters.calibration.decoding import stepper
 from blrinfer.converters.context import Run
-from blrinfer.data.text import leading_bos
 from blrinfer.eval.scores import ROWS_AT_ONCE
 from blrinfer.models.footprint import cached_values
 from blrinfer.models.memory import memory_budget
 
 HOST_CACHE_BYTES = 4 * 2**30
-_MOST_SKIPPED = 64  # tokens that a window's start moves by. What follows loses little of its context
 
 
 def _first_token(model: Any, tokenizer: Any) -> int:
@@ -44,18 +42,6 @@ def _batch_size(model: Any, length: int) -> int:
 def bare_prompts(model: Any, tokenizer: Any, count: int) -> Tensor:
     """Return prompts [count, 1] that say only that a text begins."""
     return torch.full((count, 1), _first_token(model, tokenizer))
-
-
-def with_any_start(windows: Tensor, tokenizer: Any, seed: int) -> Tensor:
-    """Move a few tokens from the start of each window to its end, unless the tokenizer starts every text with BOS.
-
-    A model treats its first token unlike all others, as an attention sink. Where any token can be the first, windows
-    that all follow one bare prompt would calibrate that for a single token.
-    """
-    if tokenizer is None or leading_bos(tokenizer):
-        return windows
-    skipped = torch.randint(_MOST_SKIPPED, (len(windows), 1), generator=torch.Generator().manual_seed(seed))
-    return windows.gather(1, (torch.arange(windows.shape[1]) + skipped) % windows.shape[1])
 
 
 def _drawn(logits: Tensor, draws: Tensor) -> Tensor:

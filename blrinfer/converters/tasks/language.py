@@ -8,7 +8,7 @@ from torch import Tensor
 
 from blrinfer.converters.calibration.data import Split, split_text
 from blrinfer.converters.calibration.inputs import captioned, split_pictures
-from blrinfer.converters.calibration.sampling import bare_prompts, sample, with_any_start
+from blrinfer.converters.calibration.sampling import bare_prompts, sample
 from blrinfer.converters.context import Run
 from blrinfer.converters.resources import Plan, batch_tokens
 from blrinfer.converters.tasks.base import Task, cross_entropy_gradient, token_divergence
@@ -58,8 +58,8 @@ class LanguageModeling(Task):
         prompts = bare_prompts(source.meta_model, self.tokenizer, count * pieces)
         with explained(f"{type(source.meta_model).__name__} needs a {option('calibration')} text, as it cannot sample"):
             windows = sample(run, source.on(run.device, resident), prompts, piece, self.config.seed, batch)
-        windows = with_any_start(windows.view(count, -1)[:, : plan.length], self.tokenizer, self.config.seed)
-        return Split(windows[: plan.samples], windows[plan.samples :])
+        windows = windows.view(count, -1)
+        return Split(windows[: plan.samples, : plan.length], windows[plan.samples :, : plan.length])
 
     def rehearse(self, run: Run, source: StreamedModel, plan: Plan) -> None:
         self._probe_text(run, source)
