@@ -114,6 +114,8 @@ class TrellisFactor(Codec):
 
     def decode(self, stored: Tensors, shape: tuple[int, ...]) -> Tensor:
         codes, scales = stored
+        if not self.matrices:
+            return scales.clone()  # which is as empty as the values, and has a gradient
         values, chunk = scales.new_zeros(shape), _CPU_CHUNK if codes.is_cpu else _GPU_CHUNK
         table = levels(self.state_bits, codes.device).to(scales.dtype)
         for panel in self.panels:
@@ -123,8 +125,6 @@ class TrellisFactor(Codec):
                 part = target[top : top + step * BLOCK]
                 found = _unpack(blocks[top // BLOCK :][:step], table)
                 part.copy_(found.flatten(1)[: len(part), : panel.used_columns])
-        if not self.matrices:
-            return scales.clone()  # which is as empty as the values, and has a gradient
         parts = values.split([rows * columns for rows, columns in self.matrices])
         pairs = zip(parts, scales.split([rows for rows, _ in self.matrices]), self.matrices, strict=True)
         if torch.is_grad_enabled() and scales.requires_grad:

@@ -139,7 +139,7 @@ def _backward(
     rows, grad = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
     if plan.rotation:
         (*tensors, scales), (*for_tensors, for_scales) = tensors, for_tensors
-        rotated = rotate(rows * scales, plan.rotation)
+        rotated = rotate(rows * scales, plan.rotation) if any(for_tensors) else rows  # only those gradients read it
         x_grad, grads = _gradients(plan, rotated, tensors, grad, for_x or for_scales, for_tensors, table)
         if for_x or for_scales:
             x_grad = rotate(x_grad, plan.rotation)

@@ -75,10 +75,17 @@ def forward(stage: Stage, source: Tensor, factor: Tensor) -> Tensor:
 
 def source_gradient(stage: Stage, factor: Tensor, grad: Tensor) -> Tensor:
     """Return the gradient of the source, from grad: [tokens, target_width]."""
+    if len(stage.joined) == 1:  # as in both stages of a dense tile, where filling and adding would cost the most
+        (only,) = stage.joined
+        if only.depth == stage.source_width and not only.carry:
+            return grad @ panel(stage, only, factor).T
+        if only.carry == stage.source_width == only.width and not only.depth:
+            return grad
     result = grad.new_zeros(grad.shape[0], stage.source_width)
     for product in stage.joined:
         part = grad.narrow(1, product.target, product.width)
-        result.narrow(1, product.source, product.depth).add_(part @ panel(stage, product, factor).T)
+        if product.depth:
+            result.narrow(1, product.source, product.depth).add_(part @ panel(stage, product, factor).T)
         if product.carry:
             result.narrow(1, product.carry_from, product.carry).add_(part[:, : product.carry])
     return result

@@ -118,6 +118,16 @@ def test_trainer_with_gradient_checkpointing_learns_what_it_does_on_the_export(k
     assert relative_error(saved, tiny.logits(theirs.eval())) < 1e-3 and relative_error(saved, plain) > 0.02
 
 
+def test_under_autocast_an_adapter_takes_its_input_as_it_is():
+    model, given = peft.get_peft_model(tiny.compressed(), lora()), []
+    layer = next(own for own in model.modules() if isinstance(own, peft.tuners.lora.Linear))
+    layer.lora_A["default"].register_forward_pre_hook(lambda _, inputs: given.append(inputs[0]))
+    x = torch.randn(3, layer.in_features, dtype=torch.bfloat16)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert torch.equal(layer(x), layer(x.float()))
+    assert given[0] is x
+
+
 def test_training_leaves_pruned_neurons_out_of_the_adapter():
     model = peft.get_peft_model(sparse("gpt2"), lora(init_lora_weights=True))
     optimizer, tokens = torch.optim.Adam(model.parameters(), 0.01), torch.randint(96, (2, 16))

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from peft.tuners.lora.layer import Linear, ParamWrapper
 from torch import Tensor, nn
 
@@ -27,6 +28,12 @@ def check_mergeable(model: nn.Module) -> None:
 
 class LoraLinear(_Unmergeable, Linear):
     """LoRA on a compressed layer, or on a dense one of a sorted MLP."""
+
+    def _cast_input_dtype(self, x: Any, dtype: torch.dtype) -> Any:
+        """Under autocast, skip the float32 copy that the product would only round back, as peft does for NF4."""
+        if x is not None and dtype == torch.float32 and torch.is_autocast_enabled(x.device.type):
+            return x
+        return super()._cast_input_dtype(x, dtype)
 
 
 def placeholder(module: nn.Module, *shape: int) -> nn.Parameter:
