@@ -113,8 +113,9 @@ def main() -> None:
     parser.add_argument("--variant", default="bits-3", help="bits-B, or bits-B-keep-K")
     parser.add_argument("--cap", default="11GiB")
     parser.add_argument("--shape", type=Path, default=LLAMA_3_8B)
-    parser.add_argument("--tokens", type=int, default=2048)
+    parser.add_argument("--tokens", type=int, help="in a window: by default recover's 1024, or 2048 for LoRA")
     args, device = parser.parse_args(), pick_device(None)
+    args.tokens = args.tokens or {"recover": 1024, "lora": 2048}[args.training]
     print(json.dumps(machine()), flush=True)
     with tempfile.TemporaryDirectory() as scratch:
         save_built(build(args.shape, args.variant, device), folder := Path(scratch) / "model")
