@@ -190,12 +190,18 @@ def disable_fused_encoder(model: nn.Module) -> None:
             module.use_nested_tensor = False
 
 
-def offloaded_weights(model: nn.Module) -> Any:
-    """Return accelerate's lazy mapping from name to tensor, for a model with weights on disk. `index` lists those."""
+def offloaded_weights(model: nn.Module, wrap: Callable[[Any], Any]) -> Any:
+    """Wrap accelerate's lazy mapping from name to tensor, for a model with weights on disk, and return the wrapper.
+
+    The model's hooks read through it from then on. The mapping's `index` lists the weights on disk.
+    """
     from accelerate.utils import has_offloaded_params
 
-    offloaded: Any = next(filter(has_offloaded_params, model.modules()))
-    return offloaded._hf_hook.weights_map.dataset
+    offloaded: list[Any] = list(filter(has_offloaded_params, model.modules()))
+    wrapper = wrap(offloaded[0]._hf_hook.weights_map.dataset)
+    for module in offloaded:
+        module._hf_hook.weights_map.dataset = wrapper
+    return wrapper
 
 
 def attention_implementation(config: Any) -> str | None:

@@ -1,6 +1,7 @@
 """Each private call into a library still does its job, and no other module makes one."""
 
 import ast
+import copy
 import inspect
 import sys
 import textwrap
@@ -299,7 +300,8 @@ def test_disable_fused_encoder_makes_it_call_its_layers():
 def test_offloaded_weights_reads_from_disk(tmp_path):
     model = nn.Sequential(nn.Linear(2, 3))
     expected = model[0].weight.detach().clone()
-    weights = compat.offloaded_weights(disk_offload(model, tmp_path, torch.device("cpu")))
+    weights = compat.offloaded_weights(disk_offload(model, tmp_path, torch.device("cpu")), copy.copy)
+    assert model[0]._hf_hook.weights_map.dataset is weights
     assert model[0].weight.is_meta and "0.weight" in weights.index and torch.equal(weights["0.weight"], expected)
 
 

@@ -8,6 +8,7 @@ import blrinfer
 from blrinfer.eval.perplexity import evaluate_within, least_bytes
 from blrinfer.eval.scores import evaluate
 from blrinfer.models.adapter import require_blockwise
+from blrinfer.models.checkpoint import offloaded
 from blrinfer.models.checkpoint.load import open_streamed
 from blrinfer.models.footprint import footprint
 from blrinfer.models.memory import HOST, MemoryBudget
@@ -27,6 +28,19 @@ def test_a_block_at_a_time_scores_as_whole_models_do(name, tmp_path):
             assert evaluate_within(memory, [model, StreamedModel.of(dense)], windows) == pytest.approx(
                 expected, rel=1e-5
             )
+
+
+@pytest.mark.parametrize("most", [1, 2**26])
+def test_small_tensors_share_one_mapping_of_their_file(most, tmp_path, monkeypatch):
+    (model := tiny.compressed()).save_pretrained(tmp_path)
+    opened, real = [], offloaded.safe_open
+    monkeypatch.setattr(offloaded, "_MOST_MAPPED", most)
+    monkeypatch.setattr(offloaded, "safe_open", lambda *given: opened.append(given) or real(*given))
+    monkeypatch.setattr("accelerate.utils.offload.safe_open", None)
+    with open_streamed(tmp_path) as streamed:
+        read, expected = streamed.block(1, HOST).state_dict(), model.model.layers[1].state_dict()
+    torch.testing.assert_close(read, expected, rtol=0, atol=0)
+    assert len(opened) > len(read) if most == 1 else len(opened) == 1
 
 
 def test_blocks_are_let_go_as_the_next_ones_come(dense_folder, monkeypatch):

@@ -24,6 +24,7 @@ from blrinfer.errors import BlrinferError, CheckpointError, explained, option
 from blrinfer.models.checkpoint.classes import model_class, stored_family, stored_modality
 from blrinfer.models.checkpoint.extras import Extras, folder_of
 from blrinfer.models.checkpoint.modules import load_module, module_config
+from blrinfer.models.checkpoint.offloaded import OffloadedReader
 from blrinfer.models.checkpoint.schema import WIDENED, quantization_method
 from blrinfer.models.checkpoint.sources import Source, opening
 from blrinfer.models.checkpoint.verify import check_shapes
@@ -266,7 +267,7 @@ def open_streamed(source: Source, scratch: Path | None = None) -> Iterator[Strea
         device_map = _blocks_on_disk(load_meta_model(source))
         with _silenced_logger("accelerate.big_modeling"):  # it warns that weights are on disk
             model = load_as_dense(source, device_map=device_map, offload_folder=folder)
-        weights = offloaded_weights(model)
+        weights = offloaded_weights(model, OffloadedReader)
         on_disk = {name: tensor for name, tensor in model.named_parameters() if tensor.is_meta}
         check_shapes(on_disk, {name: tuple(weights[name].shape) for name in on_disk if name in weights.index})
         remove_hook_from_module(model, recurse=True)
