@@ -3,6 +3,7 @@ import torch
 
 from blrinfer.converters.calibration import sampling
 from blrinfer.converters.calibration.decoding import REPLAYED_TYPES
+from blrinfer.converters.config import Config
 from blrinfer.converters.context import repeatably
 from blrinfer.models.streaming import StreamedModel
 from tests import tiny
@@ -43,3 +44,10 @@ def test_blocks_that_are_read_at_each_step_are_not_captured(monkeypatch):
     streamed = StreamedModel.of(model).on(model.device, resident=1)
     check_drawn(model, prompts, sampling.sample(tiny.RUN, streamed, prompts, 16, seed=7))
     assert Recording.replays == 0
+
+
+@pytest.mark.parametrize(
+    ("options", "damping"), [({"bits": 3}, 1.0), ({"bits": 3, "calibration": "mine.txt"}, 0.1), ({}, 0.1)]
+)
+def test_sampled_text_damps_the_fisher_matrix_more_for_a_budget_in_bytes(options, damping):
+    assert Config(**options).damped_for(2**17, 576, fisher_too=False).method.fisher_damping == damping
