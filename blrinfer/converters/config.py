@@ -24,7 +24,9 @@ class Method:
     use_fisher: bool = True  # weigh errors by the Fisher matrix as well as by the Hessian
     global_allocation: bool = True  # otherwise every layer keeps the same share
     correct_drift: bool = True
-    gradient_share: float = 0.0  # of each Hessian that weighs its rows by their squared gradients, and not alike
+    gradient_share: float = 0.0  # of each loss that weighs its rows by their squared gradients, and not alike
+    hessian_prior: float = 0.0  # of the mean diagonal, for channels that the samples have missed. Many samples get less
+    fisher_prior: float = 0.0
     outlier_ratio: float = 2.0  # of a token's error to its window's 90th percentile, above which it counts for less
     prune: bool = True  # let an MLP leave out its least important neurons
     pruning_penalty: float = 1.3  # times its loss. Reconstruction wins back less of a lost neuron than of a lost rank
@@ -144,7 +146,9 @@ class Config:
         sampled = self.calibration == "self" and self.counts_bytes and not fisher_too
         least = self.method.sampled_fisher_damping if sampled else self.method.fisher_damping
         fisher_damping = max(least, damping * fisher_too)
-        return replace(self, method=replace(self.method, hessian_damping=damping, fisher_damping=fisher_damping))
+        priors = {name: getattr(self.method, name) * damping**0.5 for name in ("hessian_prior", "fisher_prior")}
+        method = replace(self.method, hessian_damping=damping, fisher_damping=fisher_damping, **priors)
+        return replace(self, method=method)
 
     @property
     def codecs(self) -> list[Codec]:

@@ -90,8 +90,27 @@ def test_a_classifier_that_is_sure_of_every_image_loses_no_more_and_its_class_to
     batches = torch.randn(8, 16, 3, 32, 32)
     usual = error(1)
     assert error(2**14) == pytest.approx(usual, rel=0.02)
-    monkeypatch.setattr(encoders, "_GRADIENT_SHARE", 0)
+    monkeypatch.setitem(encoders._CLASSIFIER_METHOD, "gradient_share", 0)
     assert usual < 0.95 * error(1)
+
+
+def test_a_classifier_keeps_the_neurons_that_its_few_images_never_fire(monkeypatch):
+    def error():
+        model = blrinfer.compress(dense, 0.6, example_inputs=[few], **QUIET)
+        return relative_error(model(unseen).logits, dense(unseen).logits)
+
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 3, "num_attention_heads": 2}
+    config = transformers.ViTConfig(**sizes, image_size=16, patch_size=8, num_labels=50)
+    dense = transformers.ViTForImageClassification(config).eval().requires_grad_(False)
+    for block in dense.vit.layers:
+        block.attention.o_proj.weight.mul_(8)
+    (rare := dense.vit.layers[-1].mlp.fc1).weight.mul_(40)
+    rare.bias.fill_(-16)  # so each fires for about one image in a hundred
+    few, unseen = torch.randn(16, 3, 16, 16), torch.randn(512, 3, 16, 16)
+    with_priors = error()
+    for name in ("hessian_prior", "fisher_prior"):
+        monkeypatch.setitem(encoders._CLASSIFIER_METHOD, name, 0)
+    assert with_priors < 0.5 * error()
 
 
 def test_mistakes_with_images_are_named(vit, run, dense_folder, tmp_path):

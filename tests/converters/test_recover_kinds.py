@@ -53,7 +53,8 @@ def test_an_image_classifier(images, run, tmp_path):
     processor = {"image_processor_type": "ViTImageProcessor", "size": {"height": 16, "width": 16}}
     (tmp_path / "dense/preprocessor_config.json").write_text(json.dumps(processor))
     flags = "--calibration", images
-    record, printed = recovered(run, tmp_path, (*flags, "--structure", "blast", "--samples", 1), flags)
+    rough = "--structure", "blast", "--samples", 1
+    record, printed = recovered(run, tmp_path, (*flags, *rough), (*flags, "--steps", 30))
     assert record["after"]["kl_divergence"] < 0.9 * record["before"]["kl_divergence"] and "held-out images" in printed
     code, _, err = run("recover", tmp_path / "small", "-o", tmp_path / "other", *FLAGS)
     assert code == 1 and "needs a folder of images" in err and not list(tmp_path.glob("other*"))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from blrinfer.converters.calibration.statistics import add_moment, row_scales, scaled
+from blrinfer.converters.calibration.statistics import add_moment, add_prior, row_scales, scaled
 from blrinfer.converters.context import Conversion
 from blrinfer.converters.methods.whitening import damped, solve
 from blrinfer.models.adapter import Stream
@@ -35,11 +35,12 @@ def token_weights(run: Conversion, errors: Tensor) -> Tensor:
     nothing. Least squares would chase them, and add errors to all other tokens in the same, sensitive, direction. So
     no token's weighted squared error exceeds a bound, which its own window sets.
 
-    Only text is weighted, and only under a size in bytes: with rank alone, the weights have measured no better.
+    Text is weighted only under a size in bytes: with rank alone, the weights have measured no better. An image
+    classifier's patches always are, and other models' tokens never.
     """
-    if not (run.adapter.is_text and run.config.counts_bytes):
+    if not (run.config.method.gradient_share or (run.adapter.is_text and run.config.counts_bytes)):
         return errors.new_ones(())
-    squares = errors.detach().norm(dim=-1, dtype=torch.float32).square().flatten(1)
+    squares = errors.detach().norm(dim=-1, dtype=torch.float32).square().reshape(len(errors), -1)
     bound = run.config.method.outlier_ratio**2 * squares.sort().values[:, int(_USUAL_SHARE * squares.shape[1]), None]
     return torch.where(squares > bound, bound / squares, 1).view(*errors.shape[:-1], 1)
 
@@ -84,7 +85,7 @@ def drift_moments(
     rows = max(1, sum(run.processes.all_gather(rows)))
     for total in (hessian, *sums.values()):
         run.processes.all_reduce(total).div_(rows)
-    return hessian, sums
+    return add_prior(hessian, run.config_for(rows).method.hessian_prior), sums
 
 
 def corrected(weight: Tensor, hessian: Tensor, error: Tensor, damping: float) -> Tensor:

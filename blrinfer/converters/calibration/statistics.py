@@ -5,13 +5,14 @@ and Grosse, 2015, arXiv:1503.05671). GPTQ and SVD-LLM use the Hessian alone.
 """
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from blrinfer.converters.config import Method
 from blrinfer.converters.context import Conversion
 from blrinfer.converters.methods.whitening import panel_size
 from blrinfer.distributed import ProcessGroup
@@ -45,8 +46,19 @@ def add_moment(total: Tensor, left: Tensor, right: Tensor, dtype: torch.dtype) -
             rows += _product(own, right)
 
 
-def row_scales(run: Conversion, gradient: Stream, ids: range) -> Tensor | None:
-    """Return the scales [samples, tokens, 1] of those samples' rows in a Hessian, or None if all count alike.
+def add_prior(moment: Tensor, share: float) -> Tensor:
+    """Give every channel a share of the mean diagonal, in place.
+
+    A classifier's last neurons each fire for a few classes. With a few images the median neuron never does, so damping
+    alone would leave most of them worthless.
+    """
+    if share:
+        moment.diagonal().add_(share * moment.diagonal().mean())
+    return moment
+
+
+def row_scales(run: Conversion, gradient: Stream, ids: Sequence[int]) -> Tensor | None:
+    """Return the scales [samples, tokens, 1] of those samples' rows in a loss, or None if all count alike.
 
     An image classifier's answer hangs on one token in hundreds, whose inputs are unlike the others'. Weighing rows by
     the squared `gradient` at the block's output gives it its due.
@@ -118,6 +130,13 @@ class Statistics:
         for first, *others in self._groups:
             self.hessians |= dict.fromkeys(others, self.hessians[first].div_(max(1e-12, shares[first])))
 
+    def add_priors(self, method_for: Callable[[int], Method]) -> None:
+        """Add the priors of the method that suits each layer's number of rows."""
+        for name, fisher in self.fishers.items():
+            add_prior(fisher, method_for(self.rows[name]).fisher_prior)
+        for first, *_ in self._groups:
+            add_prior(self.hessians[first], method_for(self.rows[first]).hessian_prior)
+
     def move(self, device: torch.device) -> None:
         """Move the moments to a device. Layers that share a Hessian go on doing so."""
         for name, fisher in self.fishers.items():
@@ -153,5 +172,6 @@ def block_statistics(
 
     input_gradient = run.adapter.stream(backward(*batch) for batch in run.adapter.batches(*streams))
     statistics.reduce(run.processes, count_rows(run, streams[1]), wiring.experts)
+    statistics.add_priors(lambda rows: run.config_for(rows).method)
     statistics.move(run.shelf)
     return statistics, input_gradient

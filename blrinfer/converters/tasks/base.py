@@ -130,10 +130,6 @@ class Task:
         generator = self._generator(number)
         return [torch.randn(output.shape, generator=generator).to(output) for output in outputs]
 
-    def divergence_gradient(self, outputs: list[Tensor], samples: Any, number: int) -> list[Tensor]:
-        """Return the same for the divergence that a recovery lowers, where that is not the loss."""
-        return self.loss_gradient(outputs, samples, number)
-
     def unseen_samples(self, split: Split, least: int) -> Any:
         """Return the held-out samples in the form of the calibration's, or those if fewer than `least` are held out."""
         return split.held_out if len(split.held_out) >= least else split.calibration

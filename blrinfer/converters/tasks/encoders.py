@@ -1,7 +1,6 @@
 """Tasks for transformers' models that read a user's texts, images or recordings: encoders and encoder-decoders."""
 
 import inspect
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,7 +26,8 @@ _NEEDS = {
     "audio": ("a folder of recordings", "feature extractor"),
 }
 _MOST_TARGET_TOKENS = 128
-_GRADIENT_SHARE = 0.5  # of a classifier's Hessians. Keys and values need the other tokens, whatever their gradients
+# Keys and values need the other tokens, whatever their gradients. The neurons that seem idle serve unseen classes.
+_CLASSIFIER_METHOD: dict[str, Any] = {"gradient_share": 0.5, "hessian_prior": 0.5, "fisher_prior": 3.0, "prune": False}
 
 
 class Encoding(Task):
@@ -73,27 +73,21 @@ class Encoding(Task):
             self.probe(run, source, [self._tried(source.on(run.device, len(source.blocks)), batch)])
 
 
-def _at_logits(outputs: list[Tensor], gradient: Callable[[Tensor], Tensor]) -> list[Tensor]:
-    logits = next(output for output in outputs if output.dim() == 2)  # a loss may come before them
-    return [gradient(own) if own is logits else torch.zeros_like(own) for own in outputs]
-
-
 @dataclass
 class ImageClassification(Encoding):
     """The loss is the squared error of all logits.
 
     The cross-entropy would not do. A classifier is sure of most images, which then have next to no gradient, so a few
-    images and their classes would decide every rank.
+    images and their classes would decide every rank, and every step of a recovery.
     """
 
     def __post_init__(self) -> None:
-        self.config: Config = replace(self.config, method=replace(self.config.method, gradient_share=_GRADIENT_SHARE))
+        self.config: Config = replace(self.config, method=replace(self.config.method, **_CLASSIFIER_METHOD))
 
     def loss_gradient(self, outputs: list[Tensor], samples: Any, number: int) -> list[Tensor]:
-        return _at_logits(outputs, lambda logits: Task.loss_gradient(self, [logits], samples, number)[0])
-
-    def divergence_gradient(self, outputs: list[Tensor], samples: Any, number: int) -> list[Tensor]:
-        return _at_logits(outputs, lambda logits: self._drawn_gradient(logits, number))
+        logits = next(output for output in outputs if output.dim() == 2)  # a loss may come before them
+        (gradient,) = super().loss_gradient([logits], samples, number)
+        return [gradient if own is logits else torch.zeros_like(own) for own in outputs]
 
     def _compare(self, *models: nn.Module, batches: list[Any]) -> dict[str, float]:
         return classify(models[0], models[1], batches, None, False)

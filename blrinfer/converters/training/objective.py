@@ -20,18 +20,16 @@ def _rows(*sides: Tensor) -> Iterator[tuple[Tensor, ...]]:
 
 
 class Objective:
-    """KL(teacher || student) for a model that gives logits, and half the squared error for any other.
+    """KL(teacher || student) for a model that predicts tokens, and half the squared error for any other.
 
     A *sample* is a window of tokens, or one batch of any other inputs. A *batch* is what a model is called on.
     """
 
-    def __init__(
-        self, task: Task, samples: Split, device: torch.device, windows_at_once: int, has_logits: bool
-    ) -> None:
+    def __init__(self, task: Task, samples: Split, device: torch.device, windows_at_once: int) -> None:
         self.task, self.device, self._windows_at_once = task, device, windows_at_once
         self.training, self.held_out = samples
         self.is_text = isinstance(self.training, Tensor)
-        self._has_logits = has_logits
+        self._has_logits = task.PREDICTS_TOKENS
         self.sample_size = self.training.shape[1] if self.is_text else 1  # a text's divergence counts for each token
 
     def batches(self, samples: Any, ids: Sequence[int]) -> list[Any]:
@@ -75,7 +73,7 @@ class Objective:
 
     def probe(self, outputs: list[Tensor], number: int) -> None:
         """Run the backward pass of one training sample, with gradients whose second moment is the loss's curvature."""
-        gradients = self.task.divergence_gradient([own.detach() for own in outputs], self.training, number)
+        gradients = self.task.loss_gradient([own.detach() for own in outputs], self.training, number)
         # A task gives none for the outputs after its logits.
         pairs = [pair for pair in zip(outputs, gradients, strict=False) if pair[0].requires_grad]
         torch.autograd.backward([output for output, _ in pairs], [gradient for _, gradient in pairs])

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from blrinfer.converters.calibration.drift import Streams, token_weights
-from blrinfer.converters.calibration.statistics import add_moment, count_rows
+from blrinfer.converters.calibration.statistics import add_moment, add_prior, count_rows, row_scales, scaled
 from blrinfer.converters.config import Method
 from blrinfer.converters.context import Conversion
 from blrinfer.converters.methods.tlr import TLRFit
@@ -43,7 +43,8 @@ def _output_metric(run: Conversion, gradient: Stream) -> Tensor:
         fisher.zero_()
         for _, part in run.adapter.batches(gradient):
             add_moment(fisher, part, part, run.compute_dtype)
-        run.processes.all_reduce(fisher).div_(count_rows(run, gradient))
+        run.processes.all_reduce(fisher).div_(rows := count_rows(run, gradient))
+        add_prior(fisher, run.config_for(rows).method.fisher_prior)
     return Root.of(damped(fisher, method.fisher_damping)).lower
 
 
@@ -108,7 +109,8 @@ class Reconstruction:
             output = adapter.run(self.index, changed_block, ids, adapter.load(streams.input, ids))
             with adapter.precision():
                 error = (output - adapter.load(streams.dense_output, ids)) @ metric
-            return (error.float().square() * token_weights(run, error)).sum() / (len(batch) * length * unit)
+            weighted = scaled(error.float(), row_scales(run, self.gradient, ids)).square() * token_weights(run, error)
+            return weighted.sum() / (len(batch) * length * unit)
 
         orders = epochs(self.samples, count, run.config.seed + self.index)
         checked = orders[0][: max(1, min(self.samples // 4, int(_TOKENS_TO_VALIDATE / length)))].split(

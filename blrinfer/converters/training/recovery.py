@@ -203,7 +203,7 @@ class Recovery:
 
         with explained("the model cannot be compared with its teacher"):
             before = measure(self.model)
-        objective = Objective(self.task, trained, run.device, plan.windows_at_once, "kl_divergence" in before)
+        objective = Objective(self.task, trained, run.device, plan.windows_at_once)
         run.scratch.save("method", [plan.method])
         student = kind(run, self.model, objective, precision, plan.checkpointing, probes)
         fell = distil(student, Teacher(teacher, objective, plan.resident_teacher), config)

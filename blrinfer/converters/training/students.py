@@ -183,6 +183,8 @@ class TileStudent(Student):
         rows = self._probe(probes, collected)
         statistics.reduce(self.run.processes, rows)
         tiled, config = {}, self.objective.task.config
+        width = max((min(layer.weight.shape) for layer in self.layers.values()), default=0)
+        statistics.add_priors(lambda seen: config.damped_for(seen, width, True).method)
         for name, layer in self.layers.items():
             if seen := statistics.rows[name]:
                 own = config if self.objective.is_text else config.damped_for(seen, min(layer.weight.shape), True)
