@@ -14,47 +14,43 @@ from blrinfer.kernels.trellis.layer import Routes
 _SORTED, _SUMMED = 4096, 1024  # the most pairs in one step of a program, and its outputs
 
 
-@triton.jit(do_not_specialize=["pairs", "experts"])
+@triton.jit(do_not_specialize=["pairs"])
 def sort_pairs(
     choices: tl.tensor,
     blocks: tl.tensor,
     order: tl.tensor,
     places: tl.tensor,
     pairs: tl.int32,
-    experts: tl.int32,
     TOP_K: tl.constexpr,
     TOKENS: tl.constexpr,
-    BINS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
     """Give one expert's pairs their rows, and cut those into blocks of TOKENS.
 
-    `blocks` gets their count, and then each one's expert, first row and last row plus one. `order` gets the token of
-    each row, and `places` the row of each pair. Every program counts all pairs, so none waits for another.
+    `blocks` starts with a zero, which becomes their count. It then has each one's expert, first row and last row plus
+    one, with the experts in any order. `order` gets the token of each row, and `places` the row of each pair. Every
+    program counts all pairs, so none waits for another, and each lane counts its own, so the loops need no barrier.
     """
-    expert, bins, counts = tl.program_id(0), tl.arange(0, BINS), tl.zeros([BINS], tl.int32)
-    for start in range(0, pairs, STEP):
-        pair = start + tl.arange(0, STEP)
-        choice = tl.load(choices + pair, mask=pair < pairs, other=-1)
-        known = (choice >= 0) & (choice < experts)
-        counts += tl.histogram(tl.where(known, choice, 0).to(tl.int32), BINS, mask=known)
-    needed = tl.cdiv(counts, TOKENS)
-    if expert == 0:
-        tl.store(blocks, tl.sum(needed))
-    row, end = tl.sum(tl.where(bins < expert, counts, 0)), tl.sum(tl.where(bins <= expert, counts, 0))
-    block = blocks + 1 + 3 * tl.sum(tl.where(bins < expert, needed, 0))
-    for first in range(row, end, TOKENS):
+    expert, lanes = tl.program_id(0), tl.arange(0, STEP)
+    earlier, counts = tl.zeros([STEP], tl.int32), tl.zeros([STEP], tl.int32)
+    for start in tl.range(0, pairs, STEP, loop_unroll_factor=4):
+        choice = tl.load(choices + start + lanes, mask=start + lanes < pairs, other=-1)
+        earlier += ((choice >= 0) & (choice < expert)).to(tl.int32)
+        counts += (choice == expert).to(tl.int32)
+    row, count = tl.sum(earlier), tl.sum(counts)
+    block = blocks + 1 + 3 * tl.atomic_add(blocks, tl.cdiv(count, TOKENS), sem="relaxed")
+    for first in range(row, row + count, TOKENS):
         tl.store(block, expert)
         tl.store(block + 1, first)
-        tl.store(block + 2, tl.minimum(first + TOKENS, end))
+        tl.store(block + 2, tl.minimum(first + TOKENS, row + count))
         block += 3
-    for start in range(0, tl.where(row < end, pairs, 0), STEP):
-        pair = start + tl.arange(0, STEP)
+    rows = row + tl.cumsum(counts, 0) - counts
+    for start in range(0, tl.where(count > 0, pairs, 0), STEP):
+        pair = start + lanes
         own = tl.load(choices + pair, mask=pair < pairs, other=-1) == expert
-        rows = row - 1 + tl.cumsum(own.to(tl.int32), 0)
         tl.store(order + rows, pair // TOP_K, mask=own)
         tl.store(places + pair, rows, mask=own)
-        row += tl.sum(own.to(tl.int32))
+        rows += own.to(tl.int32)
 
 
 @triton.jit(do_not_specialize=["experts", "width"])
@@ -94,7 +90,7 @@ class Router:
     def __init__(self, experts: int, top_k: int, tokens: int, hopper: bool, variant: Any) -> None:
         self._experts, self._top_k, self._tokens, self._hopper = experts, top_k, tokens, hopper
         self._variant, step = (variant, tokens > 1), _SORTED if tokens > 16 else _SORTED // 8
-        constants = {"TOP_K": top_k, "TOKENS": tokens, "BINS": max(32, triton.next_power_of_2(experts)), "STEP": step}
+        constants = {"TOP_K": top_k, "TOKENS": tokens, "STEP": step}
         self._sort = Launcher(sort_pairs, constants, {"num_warps": step // 128}, variant)
         self._sum: Launcher | None = None
 
@@ -104,8 +100,9 @@ class Router:
         if self._tokens == 1:
             return Routes(choices, pairs, 1, None, self._top_k), None
         most = min(pairs, self._experts + pairs // self._tokens)
-        blocks, order, places = (choices.new_empty(size, dtype=torch.int32) for size in (1 + 3 * most, pairs, pairs))
-        self._sort(self._experts, choices.get_device(), choices, blocks, order, places, pairs, self._experts)
+        blocks = choices.new_zeros(1 + 3 * most, dtype=torch.int32)
+        order, places = (choices.new_empty(pairs, dtype=torch.int32) for _ in range(2))
+        self._sort(self._experts, choices.get_device(), choices, blocks, order, places, pairs)
         return Routes(blocks, most, self._tokens, order, self._top_k), places
 
     def experts_of_rows(self, choices: Tensor, places: Tensor | None) -> Tensor:

@@ -86,7 +86,7 @@ class _SourcePass:
             "W": order,
             "OVERLAP": request.hopper,
         }
-        warps = min(16, max(4, lines * side // 1024))
+        warps = min(16, max(1 if routed and routed.sorted else 4, lines * side // 1024))
         options = {"num_warps": warps, "num_stages": 1, "launch_pdl": request.hopper and not (routed and routed.leads)}
         variant = request.variant._replace(bias=False), rounded, spans.first, routed
         self._launcher, runs = Launcher(write_source, constants, options, variant), -(-needed // lines)
@@ -99,7 +99,7 @@ class _SourcePass:
     ) -> None:
         programs, routing = min(tokens, self._most), (*_UNROUTED, None, 0, 0)
         if routes:
-            sharers = min(routes.size, -(-4 * self._most // routes.most))
+            sharers = min(routes.size, -(-self._most // routes.most))
             programs = routes.most * sharers
             routing = *routes.arguments(buffers[2]), routes.order, routes.top_k, sharers
         arguments = values, scales, *buffers, *self._places, tokens, *self._widths, padded, *routing
