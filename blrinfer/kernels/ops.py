@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from weakref import ref
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from blrinfer.compat import allocator_of, current_cuda_device, guard_of
 from blrinfer.errors import BlrinferError
@@ -131,12 +131,17 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(
-    ctx: Any, grad: Tensor, needs: Sequence[Any] | None = None, table: Tensor | None = None
+    ctx: Any, grad: Tensor, needs: Sequence[Any] | None = None, table: Tensor | None = None, saved: Any = None
 ) -> tuple[Any, ...]:
-    """Return the gradients. Factors are decoded and intermediates computed again, since they can be large to keep."""
-    (x, *tensors), plan = ctx.saved_tensors, plan_for(ctx.key)
+    """Return the gradients. Factors are decoded and intermediates computed again, since they can be large to keep.
+
+    `saved` has the input and the tensors. Only their gradients read the input, so without those it may be None.
+    """
+    (x, *tensors), plan = saved or ctx.saved_tensors, plan_for(ctx.key)
     for_x, for_tensors, for_bias = needs or ctx.needs_input_grad[:3]
-    rows, grad = x.reshape(-1, x.shape[-1]), grad.reshape(-1, grad.shape[-1])
+    (*leading, outputs), inputs = grad.shape, plan.shape[1]
+    rows: Any = None if x is None else x.reshape(-1, inputs)
+    grad = grad.reshape(-1, outputs)
     if plan.rotation:
         (*tensors, scales), (*for_tensors, for_scales) = tensors, for_tensors
         rotated = rotate(rows * scales, plan.rotation) if any(for_tensors) else rows  # only those gradients read it
@@ -147,7 +152,7 @@ def _backward(
         x_grad = x_grad * scales if for_x else None
     else:
         x_grad, grads = _gradients(plan, rows, tensors, grad, for_x, for_tensors, table)
-    return x_grad.reshape(x.shape) if for_x else None, grads, grad.sum(0) if for_bias else None, None, None
+    return x_grad.reshape(*leading, inputs) if for_x else None, grads, grad.sum(0) if for_bias else None, None, None
 
 
 def _gradients(
@@ -165,7 +170,7 @@ def _gradients(
     """
     factors, wanted = tensors, for_tensors
     if plan.encoded and table is not None and not any(for_tensors):
-        wanted = [False] * len(factors := decoded_factors(plan, tensors, table, x.dtype))
+        wanted = [False] * len(factors := decoded_factors(plan, tensors, table, grad.dtype))
     elif plan.encoded:
         with torch.enable_grad():
             # A view takes the gradient in place of a parameter, whose hooks would otherwise run twice.
@@ -187,18 +192,22 @@ _operator.register_autograd(_backward, setup_context=_save)
 
 
 class _Eager(torch.autograd.Function):
-    """The operator's gradient outside a trace. Torch's own wrapper takes long to flatten the list of tensors."""
+    """The operator and its gradient outside a trace. Torch's own wrappers take long over the list of tensors."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, table: Tensor, key: str, *tensors: Tensor) -> Tensor:
-        _save(ctx, inputs := (x, list(tensors), bias, table, key), output := _operator(*inputs))
-        ctx.table = table
-        return output
+        ctx.key, ctx.table, ctx.frozen = key, table, None
+        # Frozen parameters stay anyway, and gradient checkpointing would run three hooks for each that is saved.
+        if all(isinstance(own, nn.Parameter) and not own.requires_grad for own in tensors):
+            ctx.frozen = None, *tensors
+        else:
+            ctx.save_for_backward(x, *tensors)
+        return _run(x, list(tensors), bias, table, key)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
         for_x, for_bias, _, _, *for_tensors = ctx.needs_input_grad
-        x_grad, grads, *others = _backward(ctx, grad, (for_x, for_tensors, for_bias), ctx.table)
+        x_grad, grads, *others = _backward(ctx, grad, (for_x, for_tensors, for_bias), ctx.table, ctx.frozen)
         return x_grad, *others, *grads
 
 

@@ -64,6 +64,20 @@ def test_slices_and_joins_run_and_have_gradients(structure, codec, data):
         torch.testing.assert_close(*(torch.autograd.grad(y, leaves, grad, materialize_grads=True) for y in results))
 
 
+@pytest.mark.parametrize(("structure", "codec"), PAIRS)
+@settings(max_examples=4)
+@given(data=st.data())
+def test_a_frozen_layer_saves_no_tensor_and_passes_the_gradient_on(structure, codec, data):
+    case = Case(random_weight(data.draw(LAYOUTS[structure]), torch.float64, "cpu", CODECS[codec]), torch.float64)
+    case.tensors, saved = [torch.nn.Parameter(own, False) for own in case.tensors], []
+    leaves = (x := case.input(2, 3)).requires_grad_(), case.bias.requires_grad_()
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        y = case(x)
+    assert not saved
+    grad = torch.randn_like(y)
+    torch.testing.assert_close(*(torch.autograd.grad(own, leaves, grad) for own in (y, case.exact(x))))
+
+
 @pytest.mark.parametrize("structure", EXAMPLES)
 def test_operator_is_registered_correctly_for_codes(structure):
     case = CodeCase(EXAMPLES[structure], "int4", torch.float32)

@@ -86,10 +86,13 @@ def gradients(
 ) -> tuple[Tensor | None, list[Tensor | None]]:
     """Return the gradients of x [tokens, in] and of the factors, where they are wanted, from grad [tokens, out]."""
     (outer, inner, mixing), (for_outer, for_inner, for_mixing) = factors, wanted
-    source, target = _blocks(x, len(inner)), _blocks(grad, len(outer))
-    middle, mixed_grad = inner @ source.mT, outer.mT @ target.mT
+    mixed_grad = outer.mT @ (target := _blocks(grad, len(outer))).mT
     middle_grad = _mixed(mixing.mT, mixed_grad)
-    return (middle_grad.mT @ inner).transpose(0, 1).flatten(1) if for_x else None, [
+    x_grad = (middle_grad.mT @ inner).transpose(0, 1).flatten(1) if for_x else None
+    if not any(wanted):
+        return x_grad, [None] * len(factors)
+    middle = inner @ (source := _blocks(x, len(inner))).mT
+    return x_grad, [
         target.mT @ _mixed(mixing, middle).mT if for_outer else None,
         middle_grad @ source if for_inner else None,
         mixed_grad.transpose(0, 1) @ middle.permute(1, 2, 0) if for_mixing else None,
