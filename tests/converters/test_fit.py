@@ -121,3 +121,11 @@ def test_a_wide_moment_is_factored_in_panels_as_well_as_whole(shift, monkeypatch
     assert ((lower.double() @ lower.double().T - whole @ whole.T) / scales / scales[:, None]).abs().max() < 2e-7
     wanted = torch.cholesky_solve((right := rows[:5].T).double(), whole)
     assert (whole.T @ (whitening.solve(moment, right) - wanted)).norm() < 1e-3 * (whole.T @ wanted).norm()
+
+
+@pytest.mark.parametrize("count", [0, 50, 300])
+def test_a_submatrix_is_the_same_whole_and_in_panels(count, monkeypatch):
+    monkeypatch.setattr(whitening, "WIDE", 64)
+    matrix, rows, columns = torch.randn(300, 300), torch.randperm(300)[:count], torch.randperm(300)[:70]
+    assert torch.equal(whitening.submatrix(matrix, rows, columns), matrix[rows[:, None], columns])
+    assert torch.equal(whitening.submatrix(matrix, rows), matrix[rows[:, None], rows])

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 import blrinfer
 from blrinfer.converters.config import Method
-from blrinfer.converters.methods.pruning import NeuronOrder, PrunedConsumer, submatrix
+from blrinfer.converters.methods.pruning import NeuronOrder, PrunedConsumer
+from blrinfer.converters.methods.whitening import submatrix
 from blrinfer.formats.grid import Grid, Shards, rotation_for
 from blrinfer.models.layers import compressed_layers
 from tests import tiny

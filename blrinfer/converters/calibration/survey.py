@@ -9,10 +9,11 @@ from torch import Tensor, nn
 from blrinfer.converters.allocation.solver import Candidate, Encoding, Options
 from blrinfer.converters.calibration.statistics import Statistics, block_statistics
 from blrinfer.converters.context import Conversion
-from blrinfer.converters.methods.pruning import NeuronOrder, PrunedConsumer, sorted_mlps, submatrix
+from blrinfer.converters.methods.pruning import NeuronOrder, PrunedConsumer, sorted_mlps
 from blrinfer.converters.methods.rates import encoding
 from blrinfer.converters.methods.sharding import plan_shards
 from blrinfer.converters.methods.structures import start_fit
+from blrinfer.converters.methods.whitening import submatrix
 from blrinfer.errors import BlrinferError, is_out_of_memory, option
 from blrinfer.models.adapter import Stream
 from blrinfer.models.layers import bias_of, set_dense, shape_of, weight_of

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from blrinfer.converters.methods.whitening import cholesky, panel_size
+from blrinfer.converters.methods.whitening import cholesky, panel_size, submatrix
 from blrinfer.formats.trellis import BLOCK, levels
 from blrinfer.kernels.viterbi.search import search
 
@@ -49,7 +49,7 @@ class _Side:
         costs = pad(moment.diagonal(), (0, extra)) * variances
         self.blocks = (costs.view(-1, BLOCK).sum(1) * distortions).argsort(stable=True)
         self.order = order = _by_blocks(self.blocks)
-        moment, variances = pad(moment, (0, extra, 0, extra))[order[:, None], order].div_(mean), variances[order]
+        moment, variances = submatrix(pad(moment, (0, extra, 0, extra)), order).div_(mean), variances[order]
         moment.diagonal().mul_(1 + 1e-5).add_(1e-6)
         # A channel whose errors cost less than the usual noise would be fed more than it can hold, as in water-filling.
         usual = (cholesky(moment).diagonal().square().float() * variances)[order < count].mean()
@@ -149,7 +149,7 @@ def quantize_matrix(
     distortions, gains = (torch.tensor(own, device=device)[bits] for own in ([*map(distortion, range(7))], _GAINS))
     rows = _Side(left, target.square().mean(1), distortions.mean(1))
     columns = _Side(right, target.new_ones(n), distortions.mean(0))
-    target = pad(target, (0, -n % BLOCK, 0, -m % BLOCK))[rows.order[:, None], columns.order]
+    target = submatrix(pad(target, (0, -n % BLOCK, 0, -m % BLOCK)), rows.order, columns.order)
     above, along = rows.feedback(), columns.feedback()
 
     table, costs = levels(state_bits).to(device).float(), columns.roots.square().sum((1, 2))
@@ -177,6 +177,6 @@ def quantize_matrix(
     assert best is not None
     _, states, scales = best
     symbols = (states.view(high, BLOCK, wide, BLOCK) & ((1 << bits) - 1)[:, None, :, None]).to(torch.uint8)
-    back = rows.order.argsort()[:, None], columns.order[reverse].argsort()
-    values = (table[states] * scales[:, None])[back]
-    return Coded(symbols.view_as(target)[back], scales[back[0][:m, 0]].to(dtype), values[:m])
+    back = rows.order.argsort(), columns.order[reverse].argsort()
+    values = submatrix(table[states] * scales[:, None], *back)
+    return Coded(submatrix(symbols.view_as(target), *back), scales[back[0][:m]].to(dtype), values[:m])

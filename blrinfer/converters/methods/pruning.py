@@ -14,18 +14,13 @@ import torch
 from torch import Tensor, nn
 
 from blrinfer.converters.config import Method
-from blrinfer.converters.methods.whitening import cholesky, damped
+from blrinfer.converters.methods.whitening import cholesky, damped, submatrix
 from blrinfer.formats.layout import cut
 from blrinfer.models.layers import bias_of, set_dense, shape_of, weight_of
 
 _WIDTHS = 8  # to choose from; each costs the survey another set of spectra
 
 Moments = dict[str, Tensor]  # by layer
-
-
-def submatrix(moment: Tensor, channels: Tensor) -> Tensor:
-    channels = channels.to(moment.device)
-    return moment[channels[:, None], channels]
 
 
 def _dealt(count: int, shards: int) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from blrinfer.converters.methods.pivoting import balanced
-from blrinfer.converters.methods.whitening import Truncation, Whitener, cholesky
+from blrinfer.converters.methods.whitening import Truncation, Whitener, cholesky, submatrix
 from blrinfer.formats.codecs import Codec
 from blrinfer.formats.tlr import Factors, PackedTLR, Tile
 from blrinfer.formats.weight import Weight
@@ -45,7 +45,7 @@ def incoherent_factors(tile: Truncation, whitener: Whitener) -> Factors:
 def _feedback(moment: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """Return an order, costliest channel first, and in it a unit lower A with `moment = A.T @ diagonal @ A`."""
     order = (moment.diagonal() * weights).argsort(stable=True)
-    moment = moment[order[:, None], order]
+    moment = submatrix(moment, order)
     moment.diagonal().mul_(1 + _DAMPING).add_(1e-12 * moment.diagonal().mean() + 1e-30)
     root = cholesky(moment)
     return order.flip(0), (root / root.diagonal()).T.flip(0, 1).float()

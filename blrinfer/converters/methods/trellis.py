@@ -12,7 +12,7 @@ from blrinfer.converters.config import Method
 from blrinfer.converters.methods.ldlq import Coded, quantize_matrix
 from blrinfer.converters.methods.quantization import incoherent_factors
 from blrinfer.converters.methods.tlr import TiledWeight
-from blrinfer.converters.methods.whitening import panel_size, solve
+from blrinfer.converters.methods.whitening import panel_size, solve, submatrix
 from blrinfer.formats.grid import Tiling
 from blrinfer.formats.layout import round_up
 from blrinfer.formats.rotated import RotatedLayout, rotate
@@ -94,7 +94,7 @@ class LayerEncoder:
         """Return the best values for some rows while the others stay as they are, and their Fisher matrix."""
         if len(rows) == len(self.fisher):
             return self.target, self.fisher
-        pull, own = self.fisher[rows] @ (self.target - self.current), self.fisher[rows[:, None], rows]
+        pull, own = self.fisher[rows] @ (self.target - self.current), submatrix(self.fisher, rows)
         return self.current[rows] + _solve(own, pull), own
 
     def _outer(self, tiles: Sequence[Sequence[Tile]], bits: dict[Tile, int], inners: dict[Tile, Coded]) -> Coded:

@@ -28,6 +28,18 @@ def panel_size(channels: int) -> int:
     return channels if channels <= WIDE else round_up(channels // _PANELS, 8)
 
 
+def submatrix(matrix: Tensor, rows: Tensor, columns: Tensor | None = None) -> Tensor:
+    """Return those rows and columns, which by default are the same.
+
+    To index both sides at once, a GPU would make two int64 tensors of the result's size.
+    """
+    rows, columns = (own.to(matrix.device) for own in (rows, rows if columns is None else columns))
+    result, step = matrix.new_empty(len(rows), len(columns)), max(1, panel_size(len(rows)))
+    for own, out in zip(rows.split(step), result.split(step), strict=True):
+        out.copy_(matrix[own][:, columns])
+    return result
+
+
 def damped(moment: Tensor, share: float, device: torch.device | None = None) -> Tensor:
     """Return the moment, on that device, plus a share of its median diagonal, which makes it positive definite.
 

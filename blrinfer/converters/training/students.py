@@ -17,7 +17,7 @@ from blrinfer.converters.config import Method
 from blrinfer.converters.context import Run
 from blrinfer.converters.methods.packing import repack
 from blrinfer.converters.methods.tlr import TiledWeight
-from blrinfer.converters.methods.whitening import damped, tile_whiteners, truncate
+from blrinfer.converters.methods.whitening import damped, submatrix, tile_whiteners, truncate
 from blrinfer.converters.training.corrections import Corrections
 from blrinfer.converters.training.objective import Objective
 from blrinfer.converters.training.parameters import TrainableTiles
@@ -148,7 +148,7 @@ class _StudentLinear(nn.Module):
         elif isinstance(layout, BlastLayout) and self.stored:
             tiling = Tiling((layout.height,) * layout.rows, (layout.width,) * layout.columns, 1)
             blast, ranks = Blast(*self.stored.factors()), ranks * math.prod(layout.grid)
-        fisher = damped(fisher[self.rows[:, None], self.rows], method.fisher_damping)
+        fisher = damped(submatrix(fisher, self.rows), method.fisher_damping)
         whiteners = tile_whiteners(fisher, damped(hessian, method.hessian_damping), tiling)
         pairs = zip(whiteners, ranks, strict=True)
         tiles = [None if rank is None else truncate(own.whiten(weight[own.span]), rank)[0] for own, rank in pairs]
