@@ -48,6 +48,7 @@ from blrinfer.models.experts import experts_in, split_experts
 from blrinfer.models.footprint import CUDA_CONTEXT_BYTES, running_memory
 from blrinfer.models.generation.completion import generate
 from blrinfer.models.layers import tensor_bytes
+from blrinfer.models.memory import expand_segments
 from blrinfer.models.streaming import StreamedModel, named_tensors
 from blrinfer.sizes import parse_size
 from workbench.results import machine
@@ -159,6 +160,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         write_checkpoint(args, folder := Path(scratch) / "model")
         print(json.dumps(machine() | {"bytes": sum(file.stat().st_size for file in folder.iterdir())}), flush=True)
+        expand_segments(device)  # as `blrinfer generate` does
         model = step("load", device, partial(load_to_run, folder, device))
         if not step("prefill", device, prefill(model, args.tokens)).isfinite().all():
             raise RuntimeError("the logits are not finite")

@@ -47,11 +47,13 @@ def chat(
     from blrinfer.models.checkpoint.load import load_processor, load_to_run, load_tokenizer
     from blrinfer.models.devices import pick_device
     from blrinfer.models.generation.chat import Conversation
+    from blrinfer.models.memory import expand_segments
 
     target, images = pick_device(device), [read_image(path.expanduser()) for path in image or ()]
     preprocessor = load_processor(model) if images else load_tokenizer(model)
     if not preprocessor.chat_template:
         raise BlrinferError(f"{model} has no chat template; use its instruct version, or blrinfer generate")
+    expand_segments(target)
     loaded = with_adapter(load_to_run(model, target), adapter)
     if seed is not None:
         torch.manual_seed(seed)

@@ -35,12 +35,14 @@ def generate(
     from blrinfer.models.checkpoint.load import load_processor, load_to_run, load_tokenizer
     from blrinfer.models.devices import pick_device
     from blrinfer.models.generation import completion, prompts
+    from blrinfer.models.memory import expand_segments
 
     target, tokenizer = pick_device(device), load_tokenizer(model)
     if image:
         inputs = prompts.image_prompt(load_processor(model), prompt, [read_image(own.expanduser()) for own in image])
     else:
         inputs = {"input_ids": prompts.prompt_tokens(tokenizer, prompt, chat)}
+    expand_segments(target)
     loaded = with_adapter(load_to_run(model, target), adapter)
     if seed is not None:
         torch.manual_seed(seed)

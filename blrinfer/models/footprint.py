@@ -15,6 +15,7 @@ from blrinfer.models.memory import LIBRARY_BYTES
 
 CUDA_CONTEXT_BYTES = 600_000_000  # an allowance. It depends on the card and the driver, and torch does not count it
 _CONTEXT = 8192
+_FRAGMENTATION = 1.5  # bytes reserved for one of activations. With 1, Qwen3-14B's shape overflows a card of 12 GB
 
 
 class Footprint(NamedTuple):
@@ -88,6 +89,6 @@ def running_memory(model: Any, weights: int, context: int | None) -> dict[str, i
         neurons = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None)
         mlp = max(mlp, workspace_values(context, top_k, config.hidden_size, neurons if type(neurons) is int else 0))
     activations = mlp + context * 4 * config.hidden_size + max(map(math.prod, shapes))
-    workspace = activations * itemsize + masks + WORKSPACE_BYTES + LIBRARY_BYTES
+    workspace = int(_FRAGMENTATION * activations * itemsize) + masks + WORKSPACE_BYTES + LIBRARY_BYTES
     parts = {"weights": weights, "kv_cache": cache, "workspace": workspace, "cuda_context": CUDA_CONTEXT_BYTES}
     return {"context": context, **parts, "total": sum(parts.values())}

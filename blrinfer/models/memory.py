@@ -71,10 +71,15 @@ def memory_budget(device: torch.device, cap: int | None = None) -> MemoryBudget:
     return MemoryBudget(device, cap, True) if cap is not None and cap <= free else MemoryBudget(device, free)
 
 
-def may_expand_segments() -> bool:
-    """Return whether to switch expandable segments on. They may fail on WSL2, and a user's own settings stay."""
-    native = sys.platform == "linux" and "microsoft" not in platform.release().lower()
-    return native and not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}
+def expand_segments(device: torch.device) -> bool:
+    """Switch a GPU's expandable segments on, and return whether it did. Fixed ones can waste over a gigabyte in gaps.
+
+    They may fail on WSL2, and a user's own settings stay.
+    """
+    native = device.type == "cuda" and sys.platform == "linux" and "microsoft" not in platform.release().lower()
+    if expand := native and not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
+        set_expandable_segments(True)
+    return expand
 
 
 @contextmanager
@@ -88,9 +93,7 @@ def enforcing(memory: MemoryBudget) -> Iterator[None]:
     torch.cuda.empty_cache()
     allowed = (memory.bytes + torch.cuda.memory_allocated(device)) / total
     torch.cuda.set_per_process_memory_fraction(min(earlier, allowed), device)
-    # Without expandable segments a small tensor pins a large freed segment, which still counts against the cap.
-    if expand := may_expand_segments():
-        set_expandable_segments(True)
+    expand = expand_segments(device)
     try:
         yield
     finally:
