@@ -148,6 +148,14 @@ def stages(layout: Layout, transposed: bool = False) -> tuple[Stage, ...]:
     return inner, Stage(tuple(second), 0, False, rank, out_features, transposed)
 
 
+def gradient_stages(layout: Layout, transposed: bool) -> tuple[Stage, ...]:
+    """Return the stages that gradients go through. Transposed panels of dense tiles are one matrix, and one stage."""
+    tiles = layout.tiles if transposed and isinstance(layout, TLRLayout) else ()
+    if tiles and all(tile.inner_pivots == tile.stored_rank == tile.width for tile in tiles):
+        return stages(DenseLayout(*layout.shape))
+    return stages(layout, transposed)
+
+
 class Matrix(NamedTuple):
     """A run of the packed factor with one row length, so that one TMA descriptor covers it."""
 
@@ -301,6 +309,7 @@ class Plan:
         self.interleaved = isinstance(layout, TLRLayout) and layout.interleaved
         self.table: list[int] = []
         self.stages = [place(stage, self.table) for stage in stages(layout, codec.quantized)]
+        self.gradient_stages = gradient_stages(layout, codec.quantized)
         self.intermediates = [placed.stage.target_width for placed in self.stages[:-1]]
         self.paired: list[Placed] = []  # the leading stages again, for fp8 tensor cores
         if codec == Fp8(None) and all(placed.jobs for placed in self.stages):

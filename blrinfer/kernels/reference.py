@@ -75,7 +75,7 @@ def forward(stage: Stage, source: Tensor, factor: Tensor) -> Tensor:
 
 def source_gradient(stage: Stage, factor: Tensor, grad: Tensor) -> Tensor:
     """Return the gradient of the source, from grad: [tokens, target_width]."""
-    if len(stage.joined) == 1:  # as in both stages of a dense tile, where filling and adding would cost the most
+    if len(stage.joined) == 1:  # as in a dense layer, where filling and adding would cost the most
         (only,) = stage.joined
         if only.depth == stage.source_width and not only.carry:
             return grad @ panel(stage, only, factor).T
@@ -105,8 +105,9 @@ def gradients(
     plan: Plan, x: Tensor, factors: Sequence[Tensor], grad: Tensor, for_x: bool, wanted: Sequence[bool]
 ) -> tuple[Tensor | None, list[Tensor | None]]:
     """Return the gradients of x [tokens, in] and of the factors, where they are wanted, from grad [tokens, out]."""
-    stages, sources = [placed.stage for placed in plan.stages], [x]
-    found: list[Tensor | None] = [None] * len(factors)
+    stages, sources = plan.gradient_stages, [x]
+    pairs = zip(factors, wanted, strict=True)  # a factor with no values may have no stage
+    found = [torch.zeros_like(own) if asked and not own.numel() else None for own, asked in pairs]
     for stage in stages[: max((n for n, own in enumerate(stages) if wanted[own.factor]), default=0)]:
         sources.append(forward(stage, sources[-1], factors[stage.factor]))
     grad = plan.layout.by_tile_rows(grad) if isinstance(plan.layout, TLRLayout) else grad

@@ -14,7 +14,7 @@ from blrinfer.kernels.backends import Card
 from blrinfer.kernels.dispatch import KERNELS
 from blrinfer.models.linear import CompressedLinear
 from tests.formats.test_weight import LAYOUTS, PAIRS, ROUNDED, edges_of
-from tests.kernels.cases import ALIGNED, BLASTS, MONARCH, SMALL, Case, CodeCase, layout
+from tests.kernels.cases import ALIGNED, BLASTS, MONARCH, SMALL, Case, CodeCase, layout, rotated
 from tests.kernels.test_quantized import check_on_a_gpu
 from workbench.synthetic import random_weight
 
@@ -62,6 +62,17 @@ def test_slices_and_joins_run_and_have_gradients(structure, codec, data):
         results, grad = (case(x), case.exact(x)), torch.randn(2, 3, weight.shape[0], dtype=torch.float64)
         torch.testing.assert_close(*results)
         torch.testing.assert_close(*(torch.autograd.grad(y, leaves, grad, materialize_grads=True) for y in results))
+
+
+@pytest.mark.parametrize("codec", ["trellis", "int8", "int4"])
+@pytest.mark.parametrize(("heights", "widths"), [((48, 16, 32), (64,)), ((32,), (64, 128)), ((32, 16), (64, 64))])
+def test_the_gradients_of_coded_dense_tiles_take_one_stage(heights, widths, codec):
+    layout = rotated(heights, widths, [[None] * len(widths)] * len(heights), 16)
+    case = Case(random_weight(layout, torch.float64, "cpu", CODECS[codec]), torch.float64)
+    assert len(case.plan.gradient_stages) == 1
+    leaves = leaves_of(case, x := case.input(2, 3))
+    results, grad = (case(x), case.exact(x)), torch.randn(2, 3, layout.shape[0], dtype=torch.float64)
+    torch.testing.assert_close(*(torch.autograd.grad(y, leaves, grad, materialize_grads=True) for y in results))
 
 
 @pytest.mark.parametrize(("structure", "codec"), PAIRS)
