@@ -5,7 +5,6 @@ import gc
 import io
 import threading
 import weakref
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -161,17 +160,23 @@ def test_outputs_are_slices_only_where_nothing_else_sees_them():
 
 
 @pytest.mark.parametrize("options", [{"bits": 3}, {"bits": 2, "keep": 0.5}, {"keep": 0.5}], ids=str)
-def test_the_converter_s_layers_of_one_codec_are_one_product_with_no_copy(options, products):
+def test_the_converter_s_layers_that_read_one_input_are_one_product_with_no_copy(options, products):
     model = blrinfer.compress(one_block(64, 192), tokenizer=tiny.tokenizer(), samples=2, seq_len=32, **options)
     attention, mlp = (block := model.model.layers[0]).self_attn, block.mlp
     expected = [attention.o_proj.out_features, mlp.down_proj.out_features, model.config.vocab_size]
     for layers in ((attention.q_proj, attention.k_proj, attention.v_proj), (mlp.gate_proj, mlp.up_proj)):
-        widths = Counter()
-        for layer in layers:
-            widths[layer.codec.name if isinstance(layer, CompressedLinear) else "float"] += layer.out_features
-        expected += widths.values()
+        expected.append(sum(layer.out_features for layer in layers))
     assert sorted(products(tiny.logits, model)) == sorted(expected)
     assert sharing_layers(attention)[1] and sharing_layers(mlp)[1]
+
+
+@pytest.mark.parametrize("bits", [6, 7, 9])
+def test_q_k_and_v_are_one_product_at_rates_between_two_codecs(bits, products):
+    """Chosen layer by layer, v would take a dearer codec than q and k."""
+    model = blrinfer.compress(tiny.model(dtype=torch.bfloat16), bits=bits, **tiny.QUICK)
+    attention = model.model.layers[0].self_attn
+    width = sum(layer.out_features for layer in (attention.q_proj, attention.k_proj, attention.v_proj))
+    assert products(tiny.logits, model).count(width) == len(model.model.layers)
 
 
 def test_a_long_input_runs_each_member_alone(products, monkeypatch):

@@ -50,6 +50,7 @@ class Candidate(NamedTuple):
     layers: dict[str, list[Encoding]]
     neurons: int = 0
     loss: float = 0.0
+    groups: Sequence[Sequence[str]] = ()  # the layers of each read one input, and take one codec to run as one product
 
 
 class Allocation(NamedTuple):
@@ -99,6 +100,18 @@ def _least_multiplier(is_feasible: Callable[[float], bool]) -> float:
     return 10**high
 
 
+def _groups(candidates: Sequence[Candidate]) -> tuple[Tensor, Tensor]:
+    """Return the group of each layer and the candidate of each group. A layer in no group is one of its own."""
+    numbers: dict[tuple[int, str], int] = {}
+    group_of_layer = []
+    for number, candidate in enumerate(candidates):
+        first = {name: group[0] for group in candidate.groups for name in group}
+        group_of_layer += [
+            numbers.setdefault((number, first.get(name, name)), len(numbers)) for name in candidate.layers
+        ]
+    return torch.tensor(group_of_layer), torch.tensor([number for number, _ in numbers])
+
+
 def allocate(tiles: Sequence[Options], budget: float) -> Allocation:
     """Return the ranks with the least total loss within a budget of values, to within one tile's step."""
     values, losses = _table(tiles)
@@ -114,9 +127,10 @@ def allocate(tiles: Sequence[Options], budget: float) -> Allocation:
 
 
 def solve(units: Sequence[Sequence[Candidate]], most_values: float, most_bytes: float, flag: str) -> list[Choice]:
-    """Choose each unit's candidate, each layer's codec and each tile's option, within both limits.
+    """Choose each unit's candidate, each group's codec and each tile's option, within both limits.
 
-    `flag` names the option that set the bytes.
+    A layer that stores nothing takes the codec with the least overhead instead. `flag` names the option that set the
+    bytes.
     """
     candidates = [candidate for unit in units for candidate in unit]
     layers = [(number, name) for number, candidate in enumerate(candidates) for name in candidate.layers]
@@ -124,22 +138,28 @@ def solve(units: Sequence[Sequence[Candidate]], most_values: float, most_bytes: 
     values, losses = _table([tile for encoding in encodings for tile in encoding.tiles])
     nbytes = _padded([own for encoding in encodings for own in encoding.nbytes()])
     encoding_of_tile = torch.tensor([number for number, encoding in enumerate(encodings) for _ in encoding.tiles])
-    candidate_of_layer = torch.tensor([number for number, _ in layers])
-    overheads = values.new_tensor([(0, encoding.overhead, 0) for encoding in encodings])
+    group_of_layer, candidate_of_group = _groups(candidates)
     fixed = [(own.loss, INDEX_BYTES * own.neurons, VALUES_AN_INDEX * own.neurons) for own in candidates]
     starts, codecs = list(accumulate(map(len, units), initial=0)), len(encodings) // len(layers)
+    overheads = values.new_tensor([encoding.overhead for encoding in encodings]).view(-1, codecs)
+    least, empty_kinds = overheads.min(1, keepdim=True)
+
+    def costs_of(picks: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the loss, bytes and values [groups, codecs, 3], and whether a layer is empty [layers, codecs]."""
+        tiles = torch.cat([own.gather(1, picks) for own in (losses, nbytes, values)], 1)
+        each = tiles.new_zeros(len(encodings), 3).index_add(0, encoding_of_tile, tiles).view(-1, codecs, 3)
+        each[..., 1] += torch.where(empty := each[..., 2] == 0, least, overheads)
+        return each.new_zeros(len(candidate_of_group), codecs, 3).index_add(0, group_of_layer, each), empty
 
     def best(per_byte: float, per_value: float) -> tuple[list[int], Tensor, Tensor, list[float]]:
-        """Return each unit's candidate, each layer's codec, each tile's option, and total loss, bytes and values."""
+        """Return each unit's candidate, each group's codec, each tile's option, and total loss, bytes and values."""
         multipliers = torch.tensor([1, per_byte, per_value], dtype=torch.float64)
         picks = losses.add(nbytes, alpha=per_byte).add_(values, alpha=per_value).argmin(1, keepdim=True)
-        tiles = torch.cat([own.gather(1, picks) for own in (losses, nbytes, values)], 1)
-        ways = overheads.index_add(0, encoding_of_tile, tiles).view(len(layers), codecs, 3)
-        kinds = (ways @ multipliers).argmin(1)
-        totals = ways.new_tensor(fixed).index_add(0, candidate_of_layer, ways[torch.arange(len(layers)), kinds])
+        kinds = ((ways := costs_of(picks)[0]) @ multipliers).argmin(1)
+        totals = ways.new_tensor(fixed).index_add(0, candidate_of_group, ways[torch.arange(len(ways)), kinds])
         costs = (totals @ multipliers).split([len(unit) for unit in units])
         chosen = [start + int(cost.argmin()) for start, cost in zip(starts, costs, strict=False)]
-        return chosen, kinds, picks[:, 0], totals[chosen].sum(0).tolist()
+        return chosen, kinds, picks, totals[chosen].sum(0).tolist()
 
     def within_bytes(per_value: float) -> tuple[list[int], Tensor, Tensor, list[float]]:
         if most_bytes == math.inf:
@@ -154,17 +174,26 @@ def solve(units: Sequence[Sequence[Candidate]], most_values: float, most_bytes: 
         limit = option(flag if total_bytes > most_bytes else "keep")
         raise BlrinferError(f"{limit} is too small for the layers and indices that cannot be compressed; raise it")
 
-    taken = {
-        (number, name): layer * codecs + kind
-        for layer, ((number, name), kind) in enumerate(zip(layers, kinds.tolist(), strict=True))
-        if number in chosen
-    }
+    live = torch.isin(candidate_of_group, torch.tensor(chosen))
     if most_bytes < math.inf:
-        rows = torch.isin(encoding_of_tile, torch.tensor(list(taken.values())))
-        spare = most_bytes - total_bytes, most_values - total_values
-        _fill(losses[rows], filled := picks[rows, None], [nbytes[rows], values[rows]], spare)
-        picks[rows] = filled[:, 0]
+        # What is spare goes to the tiles, and what they cannot use to dearer codecs.
+        before, empty = costs_of(picks)
+        # An empty layer has not paid its codec's overhead, so it stays empty.
+        growing = (kinds[group_of_layer, None] == torch.arange(codecs)) & ~(empty & (overheads > least))
+        rows = (growing & live[group_of_layer, None]).flatten()[encoding_of_tile]
+        spare = values.new_tensor([most_bytes - total_bytes, most_values - total_values])
+        _fill(losses[rows], filled := picks[rows], [nbytes[rows], values[rows]], spare.tolist())
+        picks[rows] = filled
+        after = costs_of(picks)[0]
+        spare -= (after - before)[..., 1:].sum((0, 1))
+        loss, *sizes = after[live].unbind(2)
+        _fill(loss, filled := kinds[live, None], sizes, spare.tolist())
+        kinds[live] = filled[:, 0]
+    empty = costs_of(picks)[1].gather(1, kinds := kinds[group_of_layer, None])
     choices = {number: Choice(candidates[number], {}) for number in chosen}
-    for (number, name), own in taken.items():
-        choices[number].layers[name] = encodings[own], picks[encoding_of_tile == own].tolist()
+    for layer, (number, name) in enumerate(layers):
+        if number in choices:
+            own = layer * codecs + int(kinds[layer])
+            encoding = encodings[layer * codecs + int(empty_kinds[layer]) if empty[layer] else own]
+            choices[number].layers[name] = encoding, picks[encoding_of_tile == own, 0].tolist()
     return list(choices.values())

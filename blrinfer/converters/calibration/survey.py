@@ -36,8 +36,8 @@ class _Surveyor:
         self.run, self.index, self.block = run, index, run.adapter.block(index)
         self.hidden: Stream = run.scratch.load_stream(f"input-{index}", run.adapter.home)
         self.wiring = run.adapter.wiring(index, self.block, self.hidden, run.config.recipe.selects)
-        groups = self.wiring.experts + self.wiring.groups
-        self.shards = plan_shards(self.block, groups, run.adapter.hidden_size, run.config.tensor_parallel)
+        self.groups = self.wiring.experts + self.wiring.groups
+        self.shards = plan_shards(self.block, self.groups, run.adapter.hidden_size, run.config.tensor_parallel)
 
     def _statistics(self) -> Statistics:
         run, index = self.run, self.index
@@ -117,7 +117,7 @@ class _Surveyor:
                 layers[name] = self._encodings(name, whole[rows], submatrix(fishers[name], rows), hessians[name])[0]
             hessian = submatrix(hessians[last], kept.order) if mlp.shards > 1 else hessians[last][:count, :count]
             layers[last] = self._encodings(last, consumer.weight(count), fishers[last], hessian)[0]
-            return Candidate(layers, count, consumer.loss(count))
+            return Candidate(layers, count, consumer.loss(count), [mlp.producers])
 
         return self.run.processes.map(candidate, mlp.widths())
 
@@ -132,10 +132,12 @@ class _Surveyor:
         found = dict(zip(names, self.run.processes.map(whole, names), strict=True))
         others = {name: encodings for name, (encodings, _) in found.items()}
         for mlp in mlps:
-            unpruned = Candidate({name: others.pop(name) for name in (*mlp.producers, mlp.consumer)}, mlp.neurons)
+            layers = {name: others.pop(name) for name in (*mlp.producers, mlp.consumer)}
+            unpruned = Candidate(layers, mlp.neurons, groups=[mlp.producers])
             units[mlp.consumer] = [unpruned, *(self._pruned(mlp) if self.run.config.prunes else ())]
         sizes = {name: size for name, (_, size) in found.items() if size}
-        return BlockSurvey(self.wiring, mlps, {"": [Candidate(others)], **units}, sizes, statistics.starved)
+        units = {"": [Candidate(others, groups=self.groups)], **units}
+        return BlockSurvey(self.wiring, mlps, units, sizes, statistics.starved)
 
 
 def forward_pass(run: Conversion, loss_gradient: LossGradient, description: str) -> None:
