@@ -31,6 +31,12 @@ def test_an_empty_member_pays_no_overhead():
     assert solved({"q": layer(0.001), "v": layer(1000)}, 110, [["q", "v"]]) == {"q": ("float", 0), "v": ("int8", 1)}
 
 
+def test_a_member_that_is_not_worth_its_overhead_is_left_empty():
+    layers = {"q": layer(0.5, 1), "v": layer(100), "o": layer(10)}
+    layers["q"][0].tiles[0].losses[1] = math.inf  # so that only int8 could store it
+    assert solved(layers, 220, [["q", "v"]]) == {"q": ("float", 0), "v": ("int8", 1), "o": ("int8", 1)}
+
+
 def test_the_bytes_are_never_exceeded():
     generator = torch.Generator().manual_seed(0)
     for _ in range(100):

@@ -144,18 +144,25 @@ def solve(units: Sequence[Sequence[Candidate]], most_values: float, most_bytes: 
     overheads = values.new_tensor([encoding.overhead for encoding in encodings]).view(-1, codecs)
     least, empty_kinds = overheads.min(1, keepdim=True)
 
-    def costs_of(picks: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the loss, bytes and values [groups, codecs, 3], and whether a layer is empty [layers, codecs]."""
+    def of_layers(picks: Tensor) -> Tensor:
+        """Return the loss, bytes and values [layers, codecs, 3]."""
         tiles = torch.cat([own.gather(1, picks) for own in (losses, nbytes, values)], 1)
         each = tiles.new_zeros(len(encodings), 3).index_add(0, encoding_of_tile, tiles).view(-1, codecs, 3)
-        each[..., 1] += torch.where(empty := each[..., 2] == 0, least, overheads)
-        return each.new_zeros(len(candidate_of_group), codecs, 3).index_add(0, group_of_layer, each), empty
+        each[..., 1] += torch.where(each[..., 2] == 0, least, overheads)
+        return each
+
+    def of_groups(picks: Tensor) -> Tensor:
+        return values.new_zeros(len(candidate_of_group), codecs, 3).index_add(0, group_of_layer, of_layers(picks))
+
+    emptied = of_layers(torch.zeros_like(encoding_of_tile[:, None]))
 
     def best(per_byte: float, per_value: float) -> tuple[list[int], Tensor, Tensor, list[float]]:
         """Return each unit's candidate, each group's codec, each tile's option, and total loss, bytes and values."""
         multipliers = torch.tensor([1, per_byte, per_value], dtype=torch.float64)
         picks = losses.add(nbytes, alpha=per_byte).add_(values, alpha=per_value).argmin(1, keepdim=True)
-        kinds = ((ways := costs_of(picks)[0]) @ multipliers).argmin(1)
+        # What its tiles gain may not pay for a layer's overhead.
+        picks[(emptied @ multipliers < of_layers(picks) @ multipliers).flatten()[encoding_of_tile]] = 0
+        kinds = ((ways := of_groups(picks)) @ multipliers).argmin(1)
         totals = ways.new_tensor(fixed).index_add(0, candidate_of_group, ways[torch.arange(len(ways)), kinds])
         costs = (totals @ multipliers).split([len(unit) for unit in units])
         chosen = [start + int(cost.argmin()) for start, cost in zip(starts, costs, strict=False)]
@@ -177,19 +184,19 @@ def solve(units: Sequence[Sequence[Candidate]], most_values: float, most_bytes: 
     live = torch.isin(candidate_of_group, torch.tensor(chosen))
     if most_bytes < math.inf:
         # What is spare goes to the tiles, and what they cannot use to dearer codecs.
-        before, empty = costs_of(picks)
+        before, empty = of_groups(picks), of_layers(picks)[..., 2] == 0
         # An empty layer has not paid its codec's overhead, so it stays empty.
         growing = (kinds[group_of_layer, None] == torch.arange(codecs)) & ~(empty & (overheads > least))
         rows = (growing & live[group_of_layer, None]).flatten()[encoding_of_tile]
         spare = values.new_tensor([most_bytes - total_bytes, most_values - total_values])
         _fill(losses[rows], filled := picks[rows], [nbytes[rows], values[rows]], spare.tolist())
         picks[rows] = filled
-        after = costs_of(picks)[0]
+        after = of_groups(picks)
         spare -= (after - before)[..., 1:].sum((0, 1))
         loss, *sizes = after[live].unbind(2)
         _fill(loss, filled := kinds[live, None], sizes, spare.tolist())
         kinds[live] = filled[:, 0]
-    empty = costs_of(picks)[1].gather(1, kinds := kinds[group_of_layer, None])
+    empty = of_layers(picks)[..., 2].gather(1, kinds := kinds[group_of_layer, None]) == 0
     choices = {number: Choice(candidates[number], {}) for number in chosen}
     for layer, (number, name) in enumerate(layers):
         if number in choices:
