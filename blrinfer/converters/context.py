@@ -54,6 +54,7 @@ class Conversion(Run):
     config: Config
     adapter: ModelAdapter
     offload: Offload | None = None
+    roomy: bool = False  # as in the plan
 
     @property
     def shelf(self) -> torch.device:

@@ -115,6 +115,7 @@ def _convert(run: Run, task: Task, source: StreamedModel, plan: Plan) -> tuple[S
                 config=config,
                 adapter=task.adapter(run, source, samples, plan, tower),
                 offload=plan.offload,
+                roomy=plan.roomy,
             )
             found = survey(conversion, lambda outputs, number: task.loss_gradient(outputs, split.calibration, number))
             surveys = dict(zip(conversion.adapter.indices, found, strict=True))

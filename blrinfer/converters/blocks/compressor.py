@@ -78,15 +78,15 @@ class BlockCompressor:
         return layers, drafts
 
     def _fit_layers(self, work: WorkingBlock) -> dict[str, TLRFit]:
-        """Give the block the fitted weights, and return the fits, which rest on the host."""
-        fits, hidden_size = {}, self.run.adapter.hidden_size
+        """Give the block the fitted weights, and return the fits, which rest on the host unless there is room."""
+        fits, hidden_size, rest = {}, self.run.adapter.hidden_size, self.run.device if self.run.roomy else HOST
 
         def start(names: list[str]) -> dict[str, TLRFit]:
             (targets, hessian), group = work.targets(names), {}
             for name, target in targets.items():
                 group[name] = start_fit(work.config(names[0]), hidden_size, target, work.fishers.get(name), hessian)
                 if (fisher := work.fishers.pop(name, None)) is not None and name in self.coded:
-                    work.fishers[name] = fisher.to(HOST)
+                    work.fishers[name] = fisher.to(rest)
                 del fisher
                 if len(names) > 1:
                     group[name].rest_on(self.run.shelf)
@@ -97,7 +97,7 @@ class BlockCompressor:
                 work.set_weight(name, fit.weight)
                 with fit.at_work():
                     self.loss += fit.finish()
-                    fit.rest_on(HOST)
+                    fit.rest_on(rest)
                 fits[name] = fit
         return fits
 
