@@ -22,6 +22,7 @@ from blrinfer.converters.validation import check_finite
 from blrinfer.errors import BlrinferError, option
 from blrinfer.models.adapter.blockwise import tower_layers
 from blrinfer.models.checkpoint.schema import BlrinferConfig
+from blrinfer.models.devices import start_backward_thread
 from blrinfer.models.layers import target_layers, weight_of
 from blrinfer.models.memory import enforcing, release_pinned_memory
 from blrinfer.models.streaming import StreamedModel
@@ -135,8 +136,7 @@ def convert(run: Run, task: Task, source: StreamedModel, plan: Plan) -> tuple[St
     if not task.config.calibrates:
         warnings.warn(f"without calibration the tiles are plain SVDs, {task.UNCALIBRATED}", stacklevel=2)
     with enforcing(run.memory):
-        with torch.enable_grad():  # torch warns if cuBLAS is the first thing that its backward thread calls
-            torch.ones(1, device=run.device, requires_grad=True).square().backward()
+        start_backward_thread(run.device)
         if run.progress and plan.length and task.config.images is None:
             run.forecast = step_seconds(source.meta_model, task.config, plan, run.device, run.processes.size)
         return repeatably(run.device, lambda: _convert(run, task, source, plan))

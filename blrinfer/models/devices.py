@@ -25,6 +25,12 @@ def require_float64(device: torch.device) -> None:
         raise BlrinferError(f"this work needs float64, which the device {device.type} lacks; try {instead}") from None
 
 
+@torch.enable_grad()
+def start_backward_thread(device: torch.device) -> None:
+    """Give autograd's thread its CUDA context. torch warns if cuBLAS is the first thing that the thread calls."""
+    torch.ones(1, device=device, requires_grad=True).square().backward()
+
+
 def has_bfloat16(device: torch.device) -> bool:
     """Return whether the hardware multiplies bfloat16 natively. Emulation is many times slower than float32."""
     if device.type == "cuda":

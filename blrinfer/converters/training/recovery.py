@@ -35,7 +35,7 @@ from blrinfer.models.checkpoint.load import (
     open_streamed,
 )
 from blrinfer.models.checkpoint.modules import module_config
-from blrinfer.models.devices import bfloat16_pays
+from blrinfer.models.devices import bfloat16_pays, start_backward_thread
 from blrinfer.models.families import family_of, modality_of
 from blrinfer.models.layers import check_tokens, copy_module, shape_of, target_layers, target_towers
 from blrinfer.models.memory import MemoryBudget, enforcing
@@ -138,6 +138,7 @@ class Recovery:
             # A saved state is of one method, and the free memory may have changed since.
             plan = self._plan(scratch.load("method")[0] if scratch.done(STATE) else self.config.method)
             run = Run(self.memory, self.processes, scratch, progress)
+            start_backward_thread(run.device)
             result, record = repeatably(run.device, lambda: self._recovered(run, teacher, plan))
             given = source_name(self.config.text) if self.task.examples is None else "example_inputs"
             origin = {"teacher": self._name or getattr(self._teacher, "name_or_path", None), "text": given}
