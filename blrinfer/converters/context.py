@@ -54,7 +54,7 @@ class Conversion(Run):
     config: Config
     adapter: ModelAdapter
     offload: Offload | None = None
-    roomy: bool = False  # as in the plan
+    keep_fits_on_device: bool = False  # finished fits stay there, and do not rest on the host
 
     @property
     def shelf(self) -> torch.device:

@@ -66,7 +66,7 @@ def _resources(model: Any, config: Config, plan: Plan, device: torch.device) -> 
     size, on_cpu = footprint(model, device), device.type == "cpu"
     stream = 4 * plan.samples * plan.length * size.hidden if plan.home.type == "cpu" else 0
     streams = 5 * (1 << (stream - 1).bit_length() if stream and not on_cpu else stream)  # torch pins powers of two
-    # On a GPU a block's finished fits rest on the host, which is about half of the device's need.
+    # On a GPU a block's finished fits may rest on the host, which is about half of the device's need.
     block = plan.least_bytes * (1 if on_cpu else 3 if plan.offload else 0.5)
     return {
         "device_bytes": None if on_cpu else plan.least_bytes,

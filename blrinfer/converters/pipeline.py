@@ -116,7 +116,7 @@ def _convert(run: Run, task: Task, source: StreamedModel, plan: Plan) -> tuple[S
                 config=config,
                 adapter=task.adapter(run, source, samples, plan, tower),
                 offload=plan.offload,
-                roomy=plan.roomy,
+                keep_fits_on_device=plan.keep_fits_on_device,
             )
             found = survey(conversion, lambda outputs, number: task.loss_gradient(outputs, split.calibration, number))
             surveys = dict(zip(conversion.adapter.indices, found, strict=True))

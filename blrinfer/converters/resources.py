@@ -52,7 +52,7 @@ class Sampling(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """The fields from `held_out` to `roomy` are for a language model. Others' memory is not planned."""
+    """The fields from `held_out` to `keep_fits_on_device` are for a language model. Others' memory is not planned."""
 
     samples: int  # windows or images to calibrate on
     output_bytes: int
@@ -64,7 +64,7 @@ class Plan(NamedTuple):
     sampling: Sampling = Sampling(0, 0, 0)
     sampling_seconds: float = 0.0
     offload: Offload | None = None
-    roomy: bool = False  # a block's finished fits stay on the device too
+    keep_fits_on_device: bool = False  # whether it has room for a block's finished fits beside the streams
     extra_bytes: int = 0  # of the files and tensors that are carried over, for any model
 
 
@@ -268,5 +268,5 @@ def plan_conversion(model: Any, config: Config, memory: MemoryBudget, processes:
     # A block's gradients make way for its fitted layers.
     gradients = (size.blocks + 2) * count * length * size.hidden * itemsize
     scratch = int(max(gradients, fitted) + 2 * size.block_bytes + copied)
-    roomy = home == device and 2 * least + streams <= 0.9 * memory.bytes
-    return Plan(count, output, scratch, held_out, length, least, home, sampling, seconds, offload, roomy)
+    keep_fits_on_device = home == device and 2 * least + streams <= 0.9 * memory.bytes
+    return Plan(count, output, scratch, held_out, length, least, home, sampling, seconds, offload, keep_fits_on_device)

@@ -207,9 +207,10 @@ def test_plan_for_a_model_larger_than_the_gpu(monkeypatch):
     assert plan.least_bytes == resources.plan_conversion(llama_3_8b(2), Config(), small).least_bytes < small.bytes
     assert plan.scratch_bytes < 50e9 and plan.home.type == "cpu"
     assert plan.sampling.resident < 32 and plan.sampling.length < 1024
-    assert roomy.sampling == (32, 512, 67) and roomy.home.type == "cuda" and roomy.roomy and not plan.roomy
+    assert roomy.sampling == (32, 512, 67) and roomy.home.type == "cuda"
+    assert roomy.keep_fits_on_device and not plan.keep_fits_on_device
     between = resources.plan_conversion(llama_3_8b(), Config(), small._replace(bytes=24 * 2**30))
-    assert between.home.type == "cuda" and not between.roomy
+    assert between.home.type == "cuda" and not between.keep_fits_on_device
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,8 @@ class BlockCompressor:
 
     def _fit_layers(self, work: WorkingBlock) -> dict[str, TLRFit]:
         """Give the block the fitted weights, and return the fits, which rest on the host unless there is room."""
-        fits, hidden_size, rest = {}, self.run.adapter.hidden_size, self.run.device if self.run.roomy else HOST
+        fits, hidden_size = {}, self.run.adapter.hidden_size
+        rest = self.run.device if self.run.keep_fits_on_device else HOST
 
         def start(names: list[str]) -> dict[str, TLRFit]:
             (targets, hessian), group = work.targets(names), {}
