@@ -73,8 +73,9 @@ def exact(experts, x, choices, weights):
 
 
 @torch.no_grad()
-def check_experts(experts, tokens, top_k):
+def check_experts(experts, tokens, top_k, choices=None):
     given, names = routed_input(experts, tokens, top_k), experts.kernels(tokens, top_k)
+    given = given if choices is None else (given[0], choices, given[2])
     assert all(name.startswith("grouped") for name in names), names
     y, expected = experts(*given), exact(experts, *given)
     errors = (y.cpu() - expected).norm(dim=1) / expected.norm(dim=1).clamp_min(expected.norm() / tokens**0.5)
@@ -158,3 +159,11 @@ def test_on_a_gpu_and_in_a_graph(backend, family, shape, dtype, mixed, tokens, m
         own.copy_(new)
     replay()
     assert all(torch.equal(result, y) for result in results[1:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("counts", [(257, 64, 9, 65, 320, 321), (129, 1, 0, 64, 65, 30)], ids=str)
+def test_last_blocks_on_both_sides_of_the_narrow_width(counts):
+    experts = mixed_experts("Qwen3Moe", *EVEN, torch.bfloat16, "cuda")
+    choices = torch.repeat_interleave(torch.tensor(counts))[torch.randperm(sum(counts)), None]
+    check_experts(experts, len(choices), 1, choices.cuda())

@@ -39,6 +39,7 @@ from blrinfer.kernels.trellis.strips import (
 from blrinfer.kernels.trellis.tuning import HOPPER_STRIP
 
 _ROWS, _HALF, _MOST_BITS = gl.constexpr(HOPPER_STRIP), gl.constexpr(HOPPER_STRIP // 2), gl.constexpr(max(BITS))
+_NARROW = gl.constexpr(64)  # tokens. An expert's last block often has few, and then only these are multiplied
 _AHEAD = gl.constexpr(32)  # blocks of codes, which is about the latency of the card's memory
 
 
@@ -95,12 +96,60 @@ def _multiply(
         words = load_words(cursor, column + DEPTH, BITS, _AHEAD)
         slot = (position % slots.shape[0]).to(gl.int32)
         mbarrier.wait(filled.index(slot), (position // slots.shape[0] % 2).to(gl.int32))
-        running = hopper.warpgroup_mma(left, slots.index(slot).permute((1, 0)), sums, is_async=True)
+        right = slots.index(slot).slice(0, sums.shape[1]).permute((1, 0))
+        running = hopper.warpgroup_mma(left, right, sums, is_async=True)
         sums = hopper.warpgroup_mma_wait(0, deps=(running,))
         barrier()
         mbarrier.arrive(free.index(slot))
         position += 1
     return sums
+
+
+@gluon.jit
+def _run_job(
+    shared: gl.tuple,
+    steps: gl.tensor,
+    bias: gl.tensor,
+    ring: gl.tuple,
+    position: gl.tensor,
+    job: gl.tuple,
+    STATE_BITS: gl.constexpr,
+    GRANULE: gl.constexpr,
+    TOKENS: gl.constexpr,
+) -> gl.tensor:
+    """Store half of a strip's outputs for the first TOKENS of a block, and return the ring's next position."""
+    codes, scales, steps_width, target, target_width = shared
+    number, halvings, first, tokens, top, band, segments, count = job
+    DEPTH: gl.constexpr = ring[0].shape[2]
+    WIDEST: gl.constexpr = 256 if steps is None else 128  # Triton has no wider instruction for int8
+    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, min(TOKENS, WIDEST), DEPTH // 4])
+    STORED: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    sums = gl.zeros([_HALF, TOKENS], gl.float32 if steps is None else gl.int32, MMA)
+    prefetch(scales + band[3] + top)
+    for segment in range(count):
+        start, blocks, depth, bits, _, rescales, _ = read_segment(segments, segment)
+        if steps is not None:  # noqa: SIM102
+            if rescales:
+                instruction("griddepcontrol.wait; // $0")
+                own = steps + first + positions(TOKENS, 1, MMA)
+                sums = rescaled(sums, own, own + band[4] * steps_width)
+        columns = part_of(depth, number, halvings, DEPTH)
+        for RATE in gl.static_range(1, _MOST_BITS + 1):
+            if bits == RATE:
+                cursor = new_cursor(codes + start, blocks, top, band[1], RATE, 1, _HALF, DEPTH)
+                sums = _multiply(sums, cursor, ring, position, columns, RATE, STATE_BITS)
+        position += (columns[1] - columns[0]).to(gl.uint32) // DEPTH
+    # Codes do not depend on the kernel before, so a job starts while that one is running.
+    instruction("griddepcontrol.wait; // $0")
+    ends = steps, steps_width, bias, target, tokens, target_width
+    total = in_row_order(sums.reshape(1, _HALF, TOKENS)).reshape(TOKENS, _HALF)
+    IN_REGISTERS: gl.constexpr = total.type.layout
+    places = places_of(first, top, TOKENS, _HALF, IN_REGISTERS)
+    scale = load_scales(scales, band, places[1]).to(gl.float32) * level_unit(ring[0].dtype)
+    values = outputs_of(total, scale, ends, band, places)
+    part, places = number & (1 << halvings) - 1, places_of(first, top, TOKENS, _HALF, STORED)
+    store_outputs(gl.convert_layout(values, STORED), ends, band, places, part, GRANULE)
+    return position
 
 
 @gluon.jit
@@ -115,42 +164,18 @@ def _multiplier(
     GRANULE: gl.constexpr,
     GROUP: gl.constexpr,
 ) -> None:
-    codes, scales, steps_width, target, target_width = shared
     halvings, jobs = work[4], work[5]
     TOKENS: gl.constexpr = ring[0].shape[1]
-    DEPTH: gl.constexpr = ring[0].shape[2]
-    WIDEST: gl.constexpr = 256 if steps is None else 128  # Triton has no wider instruction for int8
-    MMA: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [4, 1], [16, min(TOKENS, WIDEST), DEPTH // 4])
-    STORED: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
     position = gl.to_tensor(0).to(gl.uint32)
-    for job in range(gl.program_id(0), jobs, gl.num_programs(0)):
-        first, tokens, top, band, segments, count = _find_job(work, routes, job, TOKENS)
-        top += GROUP * _HALF
-        sums = gl.zeros([_HALF, TOKENS], gl.float32 if steps is None else gl.int32, MMA)
-        prefetch(scales + band[3] + top)
-        for number in range(count):
-            start, blocks, depth, bits, _, rescales, _ = read_segment(segments, number)
-            if steps is not None:  # noqa: SIM102
-                if rescales:
-                    instruction("griddepcontrol.wait; // $0")
-                    own = steps + first + positions(TOKENS, 1, MMA)
-                    sums = rescaled(sums, own, own + band[4] * steps_width)
-            columns = part_of(depth, job, halvings, DEPTH)
-            for RATE in gl.static_range(1, _MOST_BITS + 1):
-                if bits == RATE:
-                    cursor = new_cursor(codes + start, blocks, top, band[1], RATE, 1, _HALF, DEPTH)
-                    sums = _multiply(sums, cursor, ring, position, columns, RATE, STATE_BITS)
-            position += (columns[1] - columns[0]).to(gl.uint32) // DEPTH
-        # Codes do not depend on the kernel before, so a job starts while that one is running.
-        instruction("griddepcontrol.wait; // $0")
-        ends = steps, steps_width, bias, target, tokens, target_width
-        total = in_row_order(sums.reshape(1, _HALF, TOKENS)).reshape(TOKENS, _HALF)
-        IN_REGISTERS: gl.constexpr = total.type.layout
-        places = places_of(first, top, TOKENS, _HALF, IN_REGISTERS)
-        scale = load_scales(scales, band, places[1]).to(gl.float32) * level_unit(ring[0].dtype)
-        values = outputs_of(total, scale, ends, band, places)
-        part, places = job & (1 << halvings) - 1, places_of(first, top, TOKENS, _HALF, STORED)
-        store_outputs(gl.convert_layout(values, STORED), ends, band, places, part, GRANULE)
+    for number in range(gl.program_id(0), jobs, gl.num_programs(0)):
+        first, tokens, top, band, segments, count = _find_job(work, routes, number, TOKENS)
+        job = number, halvings, first, tokens, top + GROUP * _HALF, band, segments, count
+        if routes is None or TOKENS <= _NARROW:
+            position = _run_job(shared, steps, bias, ring, position, job, STATE_BITS, GRANULE, TOKENS)
+        elif tokens - first <= _NARROW:
+            position = _run_job(shared, steps, bias, ring, position, job, STATE_BITS, GRANULE, _NARROW)
+        else:
+            position = _run_job(shared, steps, bias, ring, position, job, STATE_BITS, GRANULE, TOKENS)
 
 
 @gluon.jit(do_not_specialize=["at", "halvings", "tokens", "strips", "steps_width", "target_width", "experts", "stride"])
