@@ -73,5 +73,5 @@ def distil(student: Student, teacher: Teacher, config: RecoveryConfig) -> bool:
 
     start, scaled = validate(), student.dtype == torch.float16
     rate, warm_up = config.rate * student.step_size(start), max(1, min(20, config.steps // 10))
-    plan = Schedule(range(config.steps), rate, warm_up, _VALIDATIONS, "Distilling", scaled, start)
+    plan = Schedule(range(config.steps), rate, warm_up, _VALIDATIONS, "Distilling", scaled, start, normalize=True)
     return train(run, student.changes, losses, validate, plan)

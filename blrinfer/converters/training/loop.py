@@ -32,12 +32,20 @@ class Schedule(NamedTuple):
     name: str | None = None  # a long run has one. It shows progress, and saves its state to resume from
     scale_gradients: bool = False  # as float16 needs
     start: float | None = None  # the validation loss before training, if it is known
+    normalize: bool = False  # each step's gradient, so that a rare huge one does not stall Adam for many steps
 
 
 def epochs(samples: int, count: int, seed: int) -> list[Tensor]:
     """Return that many random orders of the samples."""
     generator = torch.Generator().manual_seed(seed)
     return [torch.randperm(samples, generator=generator) for _ in range(count)]
+
+
+def _normalize(gradients: list[Any]) -> None:
+    """Give the gradients a norm of 1 in all. Any that are not finite stay so."""
+    factor = nn.utils.get_total_norm(gradients).reciprocal().nan_to_num(1, 1)
+    for gradient in gradients:
+        gradient.mul_(factor)
 
 
 def train(
@@ -73,6 +81,9 @@ def train(
                 scaler.scale(term).backward()
         for change in changes:
             change.grad = run.processes.all_reduce(torch.zeros_like(change) if change.grad is None else change.grad)
+        if plan.normalize:
+            scaler.unscale_(optimizer)
+            _normalize([change.grad for change in changes])
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
