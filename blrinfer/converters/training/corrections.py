@@ -1,13 +1,13 @@
 """Small trainable changes to a frozen compressed model, which fold back into the tensors that it already stores.
 
 Scales, norms and biases move freely. Each matrix of floating-point values, whether a tile's factor or a dense layer,
-takes a low-rank update as in LoRA (Hu et al., 2021, arXiv:2106.09685), so no tile's rank grows. Codes never change.
-Each change is counted in units from the diagonal of its Fisher matrix, where one learning rate suits all of them.
+takes a low-rank update, so no tile's rank grows. Codes never change. Each change is counted in units from its Fisher
+matrix, where one learning rate suits all of them.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from blrinfer.converters.training.loop import Trainable
+from blrinfer.converters.training.updates import LowRankUpdates, inverse_roots
 from blrinfer.distributed import ProcessGroup
 from blrinfer.formats.blast import BlastLayout
 from blrinfer.formats.layout import Layout
@@ -23,18 +24,7 @@ from blrinfer.models.embeddings import QuantizedRows
 from blrinfer.models.layers import copy_module, is_dense, named_tensors, target_layers
 from blrinfer.models.linear import CompressedLinear
 
-_RANK = 32
-_DAMPING = 0.1  # of the median
-_RIGHT_UNIT = 1.0
-
 Shape = tuple[int, ...]
-
-
-def _units(fisher: Tensor) -> Tensor:
-    """Return the inverse roots of a Fisher diagonal. What had no gradient, such as a rank's padding, cannot move."""
-    used = (fisher > 0) & fisher.isfinite()
-    median = fisher[used].sort().values[int(used.sum()) // 2] if used.any() else 0
-    return torch.where(used, (fisher + _DAMPING * median).rsqrt(), 0)
 
 
 def _rms(values: Tensor) -> Tensor:
@@ -42,99 +32,62 @@ def _rms(values: Tensor) -> Tensor:
 
 
 class _Change(nn.Module, ABC):
-    """A change to one tensor. While it is `measuring`, its buffer `units` sums the squares of gradients."""
+    """A change to one tensor. While it is `measuring`, it notes the tensor's gradients and changes nothing."""
 
-    units: Tensor
-
-    def __init__(self, units: int) -> None:
-        super().__init__()
-        self.register_buffer("units", torch.zeros(units))
-        self.measuring = True
+    measuring = True
 
     def forward(self, value: Tensor) -> Tensor:
         if not self.measuring:
             return value + self._change().view_as(value).to(value.dtype)
-        (probed := value.detach().requires_grad_().view_as(value)).register_hook(self._note)
+        (probed := value.detach().requires_grad_().view_as(value)).register_hook(self._on_gradient)
         return probed
 
-    def _note(self, gradient: Tensor | None) -> Tensor | None:
+    def _on_gradient(self, gradient: Tensor | None) -> None:
         if gradient is not None:
-            self.units += self._summed(gradient.flatten().float().square())
-        return None
+            self._note(gradient.flatten().float())
 
     @abstractmethod
-    def _summed(self, squares: Tensor) -> Tensor:
-        """Return what the squares of the tensor's gradient add to `units`."""
+    def _note(self, gradient: Tensor) -> None: ...
 
     @abstractmethod
     def _change(self) -> Tensor: ...
 
-    @abstractmethod
-    def set_units(self, value: Tensor, error: float, generator: torch.Generator) -> None:
-        """Turn the Fisher diagonal into units in which a step of 1 costs `error`.
-
-        No unit exceeds the tensor's own size, so that one with no effect on the outputs cannot grow without bound.
-        """
-
 
 class _Shift(_Change):
-    """A change of each value."""
+    """A change of each value. Until its `units` are set, they sum the squares of gradients."""
+
+    units: Tensor
 
     def __init__(self, count: int) -> None:
-        super().__init__(count)
-        self.left = nn.Parameter(torch.zeros(count))
+        super().__init__()
+        self.register_buffer("units", torch.zeros(count))
+        self.steps = nn.Parameter(torch.zeros(count))
 
-    def _summed(self, squares: Tensor) -> Tensor:
-        return squares
+    def _note(self, gradient: Tensor) -> None:
+        self.units += gradient.square()
 
     def _change(self) -> Tensor:
-        return self.units * self.left
-
-    def set_units(self, value: Tensor, error: float, generator: torch.Generator) -> None:
-        self.units = (error * _units(self.units)).minimum(_rms(value))
+        return self.units * self.steps
 
 
 class _LowRank(_Change):
-    """An update `left @ right` of each of the matrices that lie one after another in a tensor.
+    """An update of each of the matrices that lie one after another in a tensor."""
 
-    Its units are a row's times a column's, as in Adafactor (Shazeer and Stern, 2018, arXiv:1804.04235).
-    """
+    def __init__(self, shapes: Sequence[Shape], first: int, updates: Callable[[], LowRankUpdates]) -> None:
+        """The matrices are numbered from `first` among all the `updates`, which are no part of this module."""
+        super().__init__()
+        self._shapes, self._numbers, self._updates = shapes, range(first, first + len(shapes)), updates
 
-    start: Tensor
+    def matrices(self, values: Tensor) -> list[Tensor]:
+        parts = values.flatten().split(list(map(math.prod, self._shapes)))
+        return [part.view(shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
-    def __init__(self, shapes: Sequence[Shape]) -> None:
-        super().__init__(sum(map(sum, shapes)))
-        self._shapes = [(height, width, min(_RANK, height, width)) for height, width in shapes]
-        self.left = nn.Parameter(torch.zeros(sum(height * rank for height, _, rank in self._shapes)))
-        self.right = nn.Parameter(torch.zeros(sum(width * rank for _, width, rank in self._shapes)))
-        self.register_buffer("start", torch.zeros_like(self.right))
-
-    def _matrices(self, values: Tensor) -> list[Tensor]:
-        parts = values.flatten().split([height * width for height, width, _ in self._shapes])
-        return [part.view(shape[:2]) for part, shape in zip(parts, self._shapes, strict=True)]
-
-    def _sides(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield views of each matrix's units for its rows and for its columns."""
-        parts = self.units.split([size for shape in self._shapes for size in shape[:2]])
-        return zip(parts[::2], parts[1::2], strict=True)
-
-    def _summed(self, squares: Tensor) -> Tensor:
-        return torch.cat([matrix.mean(dim) for matrix in self._matrices(squares) for dim in (1, 0)])
+    def _note(self, gradient: Tensor) -> None:
+        for number, matrix in zip(self._numbers, self.matrices(gradient), strict=True):
+            self._updates().note(number, matrix)
 
     def _change(self) -> Tensor:
-        lefts = self.left.split([height * rank for height, _, rank in self._shapes])
-        rights = (self.start + _RIGHT_UNIT * self.right).split([width * rank for _, width, rank in self._shapes])
-        updates = (
-            (rows[:, None] * left.view(len(rows), -1)) @ (right.view(-1, len(columns)) * columns)
-            for left, right, (rows, columns) in zip(lefts, rights, self._sides(), strict=True)
-        )
-        return torch.cat([update.flatten() for update in updates])
-
-    def set_units(self, value: Tensor, error: float, generator: torch.Generator) -> None:
-        self.start.copy_(torch.randn(len(self.start), generator=generator))
-        for matrix, (rows, columns) in zip(self._matrices(value), self._sides(), strict=True):
-            columns.copy_(_units(columns / columns.mean()))
-            rows.copy_((error * _units(rows) / math.sqrt(len(columns))).minimum(_rms(matrix)))
+        return torch.cat([self._updates().product(number).flatten() for number in self._numbers])
 
 
 def _factor_matrices(layout: Layout) -> dict[str, list[Shape]]:
@@ -154,7 +107,7 @@ class Corrections(Trainable):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         found: dict[Hashable, tuple[_Change, list[str]]] = {}
-        targets = set(target_layers(model).values())
+        targets, shapes = set(target_layers(model).values()), list[Shape]()
         for path, module in model.named_modules(remove_duplicate=False):
             matrices: dict[str, list[Shape]] = {}
             if isinstance(module, CompressedLinear) and not module.codec.quantized:
@@ -166,11 +119,15 @@ class Corrections(Trainable):
                 if tensor.is_floating_point() and tensor.numel() and (free or name in matrices):
                     # Layers that share their input scales go on doing so, which lets them merge.
                     key = tuple(tensor.tolist()) if name == "input_scales" and not tensor.is_meta else id(tensor)
-                    if key not in found:
-                        found[key] = _LowRank(matrices[name]) if name in matrices else _Shift(tensor.numel()), []
+                    if key not in found and name in matrices:
+                        found[key] = _LowRank(matrices[name], len(shapes), lambda: self.updates), []
+                        shapes += matrices[name]
+                    elif key not in found:
+                        found[key] = _Shift(tensor.numel()), []
                     found[key][1].append(f"{path}.{name}".removeprefix("."))
         self.changes: Any = nn.ModuleList(change for change, _ in found.values())
         self.names = [names for _, names in found.values()]
+        self.updates = LowRankUpdates(shapes)
 
     def attach(self, model: nn.Module) -> None:
         """Make a copy of the model compute each changed tensor when it uses it, so that none of them is kept."""
@@ -179,14 +136,21 @@ class Corrections(Trainable):
                 if not parametrize.is_parametrized(module := model.get_submodule(path), name):
                     parametrize.register_parametrization(module, name, change, unsafe=True)
 
-    def set_units(self, model: nn.Module, processes: ProcessGroup, rows: int, divergence: float, seed: int) -> None:
-        """End the measuring, of `rows` in all. A step of 1 in every change then costs about the whole `divergence`."""
-        tensors, generator = named_tensors(model), torch.Generator().manual_seed(seed)
-        error = math.sqrt(2 * max(divergence, 1e-20) / sum(change.left.numel() for change in self.changes))
+    def set_units(self, model: nn.Module, processes: ProcessGroup, rows: int, divergence: float) -> None:
+        """End the measuring, of `rows` in all. A step of 1 in every change then costs about the whole `divergence`.
+
+        No unit exceeds its tensor's own size, so that one with no effect on the outputs cannot grow without bound.
+        """
+        tensors, limits = named_tensors(model), list[Tensor]()
+        count = self.updates.moving + sum(own.numel() for own in self.changes.parameters())
+        error = math.sqrt(2 * max(divergence, 1e-20) * rows / count)
         for change, (name, *_) in zip(self.changes, self.names, strict=True):
-            processes.all_reduce(change.units).div_(rows)
-            change.set_units(tensors[name].detach().to(change.units.device), error, generator)
-            change.measuring = False
+            value, change.measuring = tensors[name].detach().to(self.updates.units.device), False
+            if isinstance(change, _Shift):
+                change.units = (error * inverse_roots(processes.all_reduce(change.units))).minimum(_rms(value))
+            else:
+                limits += map(_rms, change.matrices(value))
+        self.updates.set_units(error, limits)
 
     def write_back(self) -> None:
         """There is nothing to do until `folded_into`."""
@@ -194,8 +158,9 @@ class Corrections(Trainable):
     def folded_into(self, model: nn.Module) -> Any:
         """Return a copy of the model with the changes in its tensors."""
         changes = {name: change for change, names in zip(self.changes, self.names, strict=True) for name in names}
+        self.updates.refresh(torch.float32)
 
         def value(name: str, tensor: Tensor) -> Tensor:
-            return changes[name](tensor.to(changes[name].units.device)).to(tensor.device) if name in changes else tensor
+            return changes[name](tensor.to(self.updates.units.device)).to(tensor.device) if name in changes else tensor
 
         return copy_module(model, value)

@@ -19,7 +19,7 @@ from blrinfer.models.layers import compressed_layers, shape_of, target_layers, t
 from blrinfer.models.memory import LIBRARY_BYTES, MemoryBudget
 
 _BYTES_A_WEIGHT = 80  # the student's tiles, roots and optimizer
-_BYTES_A_CHANGE = 24  # in float32: its value, its best value, its unit or start, its gradient and Adam's two moments
+_BYTES_A_CHANGE = 32  # in float32: its value, best value, gradient and eigenvector, Adam's moments, and two temporaries
 _LAYER_COPIES = 4  # in float32, while one layer is decoded or corrected and takes its gradient
 _HOST_SHARE = 0.6  # of a host's memory, which other programs need too
 _MARGIN = 1.05

@@ -21,6 +21,7 @@ from blrinfer.converters.methods.whitening import damped, submatrix, tile_whiten
 from blrinfer.converters.training.corrections import Corrections
 from blrinfer.converters.training.objective import Objective
 from blrinfer.converters.training.parameters import TrainableTiles
+from blrinfer.converters.training.updates import ROUNDS
 from blrinfer.formats.blast import Blast, BlastLayout
 from blrinfer.formats.grid import Grid, Tiling
 from blrinfer.formats.tlr import TLRLayout
@@ -84,14 +85,16 @@ class Student(ABC):
         with self._autocast():
             return self.objective.outputs(self.model, batch, self._stored_dtype)
 
+    def _spread(self, count: int) -> range:
+        """Return the numbers of that many samples. Any but windows are spread out, since one kind may come first."""
+        samples = len(self.objective.training)
+        return range(0, samples, 1 if self.objective.is_text else max(1, samples // count))[:count]
+
     @torch.enable_grad()
-    def _probe(self, count: int, outputs: Callable[[Any], list[Tensor]]) -> int:
-        """Run that many samples forward and backward, over all processes, and return the rows that they count as."""
-        samples = self.objective.training
-        # Other samples than windows are spread out, since those of one kind may come first.
-        numbers = range(0, len(samples), 1 if self.objective.is_text else max(1, len(samples) // count))[:count]
+    def _probe(self, numbers: range, outputs: Callable[[Any], list[Tensor]]) -> int:
+        """Run those samples forward and backward, over all processes, and return the rows that they count as."""
         for number in self.run.processes.shard(numbers):
-            self.objective.probe(outputs(*self.objective.batches(samples, [number])), number)
+            self.objective.probe(outputs(*self.objective.batches(self.objective.training, [number])), number)
         return len(numbers) * self.objective.sample_size
 
 
@@ -108,11 +111,19 @@ class FrozenStudent(Student):
         with self.run.device:
             self.changes = Corrections(self.source)
         self.changes.attach(self.model)
-        self._rows = self._probe(min(probes, _FROZEN_PROBES), self.outputs)
+        numbers, self._rows = self._spread(min(probes, _FROZEN_PROBES)), 0
+        generator = torch.Generator().manual_seed(self.objective.task.config.seed)
+        for number in range(ROUNDS):
+            self._rows += self._probe(numbers[number::ROUNDS], super().outputs)
+            self.changes.updates.end_round(self.run.processes, None if number else generator)
 
     def step_size(self, divergence: float) -> float:
-        self.changes.set_units(self.source, self.run.processes, self._rows, divergence, self.objective.task.config.seed)
+        self.changes.set_units(self.source, self.run.processes, self._rows, divergence)
         return _FROZEN_STEP
+
+    def outputs(self, batch: Any) -> list[Tensor]:
+        self.changes.updates.refresh(self._precision)
+        return super().outputs(batch)
 
     def stored(self) -> Any:
         return self.changes.folded_into(self.source)
@@ -180,7 +191,7 @@ class TileStudent(Student):
             with statistics.collecting():
                 return Student.outputs(self, batch)
 
-        rows = self._probe(probes, collected)
+        rows = self._probe(self._spread(probes), collected)
         statistics.reduce(self.run.processes, rows)
         tiled, config = {}, self.objective.task.config
         width = max((min(layer.weight.shape) for layer in self.layers.values()), default=0)
