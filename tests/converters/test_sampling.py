@@ -27,14 +27,15 @@ def test_tokens_are_drawn_from_the_model_whatever_the_batch(name, monkeypatch):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("name", REPLAYED_TYPES)
-def test_one_graph_serves_every_batch(name, device, monkeypatch):
+@pytest.mark.parametrize(("given", "replayed"), [(1, 3 * 15 - 1), (4, 3 * 11 - 1)])
+def test_one_graph_serves_every_batch(name, device, given, replayed, monkeypatch):
     if device == "cpu":
         record_graphs(monkeypatch)
     replays, replay = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-    model, prompts = tiny.model(name.removeprefix("gpt_")).to(device), torch.randint(96, (5, 1))
+    model, prompts = tiny.model(name.removeprefix("gpt_")).to(device), torch.randint(96, (5, given))
     tokens = repeatably(model.device, lambda: sampling.sample(tiny.RUN, model, prompts, 16, seed=7, size=2))
-    assert len(replays) == 3 * 15 - 1 and model.config._attn_implementation == "sdpa"
+    assert len(replays) == replayed and model.config._attn_implementation == "sdpa"
     check_drawn(model, prompts, tokens)
 
 

@@ -82,22 +82,21 @@ def _replayed(model: Any, cache: StaticCache, size: int) -> Iterator[Step]:
         if begins:
             cache.reset()
         padded = nn.functional.pad(tokens, (0, 0, 0, size - len(tokens)))
+        attention = _ATTENTION if tokens.shape[1] == 1 else "sdpa"
         # A cache's writes never collide, and torch's deterministic mode would sort each of them.
-        with deterministic_mode("default"):
-            return forward(input_ids=padded, **caching).logits[: len(tokens), -1]
+        with deterministic_mode("default"), using_attention(model.config, attention):
+            return forward(input_ids=padded, logits_to_keep=1, **caching).logits[: len(tokens), -1]
 
-    with using_attention(model.config, _ATTENTION), torch.cuda.device(model.device):
+    with torch.cuda.device(model.device):
         yield step
 
 
-def stepper(model: Any, size: int, given: int, length: int) -> AbstractContextManager[Step]:
-    """Return the step for batches of up to `size` texts, which grow from `given` tokens to `length`."""
+def stepper(model: Any, size: int, length: int) -> AbstractContextManager[Step]:
+    """Return the step for batches of up to `size` texts, which grow to `length` tokens."""
     known = model.config.model_type in REPLAYED_TYPES and type(model).__module__.startswith("transformers.")
     # A block that is read at each call has a forward of its own.
     whole = not any("forward" in vars(module) for module in model.modules())
-    suits = (
-        known and whole and given == 1 and size <= _MOST_REPLAYED and attention_implementation(model.config) == "sdpa"
-    )
+    suits = known and whole and size <= _MOST_REPLAYED and attention_implementation(model.config) == "sdpa"
     if suits and (cache := static_cache(model, length)) is not None:
         return _replayed(model, cache, size)
     return nullcontext(_called(model, length))

@@ -64,7 +64,7 @@ def sample(run: Run, model: Any, prompts: Tensor, length: int, seed: int, size: 
     tokens = torch.nn.functional.pad(prompts, (0, length - given)).to(model.device)
     size = min(max(1, count), size or _batch_size(model, length))
     steps = [(start, position) for start in range(0, count, size) for position in range(given, length)]
-    with stepper(model, size, given, length) as step:
+    with stepper(model, size, length) as step:
         for start, position in run.track(steps, "Sampling text"):
             rows, begins = slice(start, start + size), position == given
             logits = step(tokens[rows, 0 if begins else position - 1 : position], begins)
