@@ -23,12 +23,13 @@ _AHEAD_BYTES = 2**28  # of hidden states on the host
 class Teacher:
     """The dense model. Unless it is `resident`, its blocks are read in turn, for many steps' windows at once."""
 
-    def __init__(self, source: StreamedModel, objective: Objective, resident: bool) -> None:
+    def __init__(self, source: StreamedModel, objective: Objective, resident: bool, at_once: int) -> None:
+        """`at_once` divides the windows of every training batch, so that no result depends on where a run resumed."""
         self._objective, self._dtype = objective, running_dtype(source.dtype, objective.device) or source.dtype
         ahead = not resident and objective.is_text and require_blockwise(source, objective.device) is ModelAdapter
         self._model = None if ahead else source.on(objective.device, resident * len(source.blocks))
-        if ahead:  # one window at a time, so that no result depends on the step that a run resumed at
-            self._adapter = ModelAdapter(source, objective.device, objective.training[:1], 1, HOST)
+        if ahead:
+            self._adapter = ModelAdapter(source, objective.device, objective.training[:1], at_once, HOST)
 
     @torch.no_grad()
     def outputs(self, batches: Iterable[Any]) -> Iterator[list[Tensor]]:

@@ -1,6 +1,7 @@
 """One recovery: its samples, its training and its verdict, for any kind of model."""
 
 import gc
+import math
 import os
 import warnings
 from collections.abc import Iterator
@@ -207,7 +208,8 @@ class Recovery:
         objective = Objective(self.task, trained, run.device, plan.windows_at_once)
         run.scratch.save("method", [plan.method])
         student = kind(run, self.model, objective, precision, plan.checkpointing, probes)
-        fell = distil(student, Teacher(teacher, objective, plan.resident_teacher), config)
+        at_once = math.gcd(config.batch_size, plan.windows_at_once)
+        fell = distil(student, Teacher(teacher, objective, plan.resident_teacher, at_once), config)
         result = student.stored() if fell else None
         del student
         gc.collect()  # its blocks and its changes refer to themselves
