@@ -24,7 +24,7 @@ class Teacher:
     """The dense model. Unless it is `resident`, its blocks are read in turn, for many steps' windows at once."""
 
     def __init__(self, source: StreamedModel, objective: Objective, resident: bool, at_once: int) -> None:
-        """`at_once` divides the windows of every training batch, so that no result depends on where a run resumed."""
+        """Its blocks take `at_once` windows. That must divide each batch's size, or resuming would regroup them."""
         self._objective, self._dtype = objective, running_dtype(source.dtype, objective.device) or source.dtype
         ahead = not resident and objective.is_text and require_blockwise(source, objective.device) is ModelAdapter
         self._model = None if ahead else source.on(objective.device, resident * len(source.blocks))

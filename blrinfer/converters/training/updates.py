@@ -18,7 +18,7 @@ ROUNDS = 3  # of measuring: the first gives the diagonal, and each other one is 
 _RANK, _CHUNK = 32, 64
 _DAMPING = 0.1  # of a diagonal's median
 _SHRINKAGE = 0.2  # of a moment towards its diagonal
-_GAIN = 1.4  # makes up for the caution of those estimates, against exact eigenvectors on SmolLM2-135M
+_GAIN = 1.4  # exact eigenvectors, with no shrinkage, give steps this much larger on SmolLM2-135M
 _LEAST_SHARE = 1e-4  # of a trace. Smaller eigenvalues are lost in the rounding of their squares
 
 
@@ -41,14 +41,14 @@ class LowRankUpdates(nn.Module):
         self._sizes = [size for shape in shapes for size in shape]
         self._cuts = [rows for size in self._sizes for rows in (size, -size % _CHUNK)]
         owners = [side for side, size in enumerate(self._sizes) for _ in range(0, size, _CHUNK)]
-        self.moving = _RANK * sum(self._sizes[::2])  # the values of the left sides, which take the first step
+        self.moving = _RANK * sum(self._sizes[::2])  # only the left sides' values move at first
         self.sides = nn.Parameter(torch.zeros(len(owners), _CHUNK, _RANK))
         self.register_buffer("owners", torch.tensor(owners, dtype=torch.long))
         self.register_buffer("units", torch.zeros(len(owners), _CHUNK, 1))
         self.register_buffer("basis", torch.zeros_like(self.sides))
         self._fisher = torch.zeros_like(self.units)
         self._factors: Sequence[Tensor] = ()
-        self._shares = torch.zeros(len(self._sizes), 1, _RANK)  # each eigenvalue's, of its moment's trace
+        self._shares = torch.zeros(len(self._sizes), 1, _RANK)  # eigenvalues, divided by their moment's trace
         self._start_round()
 
     def _split(self, values: Tensor) -> Sequence[Tensor]:
@@ -71,7 +71,10 @@ class LowRankUpdates(nn.Module):
             products += own @ (own.T @ vectors)
 
     def end_round(self, processes: ProcessGroup, generator: torch.Generator | None) -> None:
-        """Take a step of the iteration. With a `generator` it starts, from the random sides that training does."""
+        """Take a step of subspace iteration with the gradients that were noted.
+
+        The first round gives a `generator` instead. Its random sides start both the iteration and the training.
+        """
         squares, products = map(processes.all_reduce, self._sums)
         self._fisher += squares
         if generator:
