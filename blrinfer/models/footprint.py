@@ -27,14 +27,11 @@ class Footprint(NamedTuple):
     hidden: int
     vocabulary: int
     itemsize: int  # of the type that it runs in
+    bytes: int  # of the whole model
 
     @property
     def widest(self) -> int:
         return max(map(max, self.layers))
-
-    @property
-    def bytes(self) -> int:
-        return self.blocks * self.block_bytes + self.end_bytes
 
 
 def footprint(model: Any, device: torch.device) -> Footprint:
@@ -47,7 +44,7 @@ def footprint(model: Any, device: torch.device) -> Footprint:
     largest = max(blocks, key=bytes_of)
     layers = [shape_of(layer) for layer in largest.modules() if is_dense(layer) or isinstance(layer, CompressedLinear)]
     sizes = sum(p.numel() for p in largest.parameters()), bytes_of(largest), bytes_of(model) - bytes_of(blocks)
-    return Footprint(len(blocks), *sizes, layers, config.hidden_size, config.vocab_size, itemsize)
+    return Footprint(len(blocks), *sizes, layers, config.hidden_size, config.vocab_size, itemsize, bytes_of(model))
 
 
 def cached_values(block: Any, length: int) -> int:

@@ -126,7 +126,7 @@ def llama(hidden, width, blocks, vocabulary, kv_heads):
     ("shape", "storage", "cap", "resident"),
     [
         ((2048, 8192, 24, 49152, 32), "trellis", 12, True),
-        ((2048, 8192, 24, 49152, 32), "float", 12, False),
+        ((2048, 8192, 24, 49152, 32), "float", 12, True),
         ((4096, 14336, 32, 128256, 8), "trellis", 11, False),
     ],
 )

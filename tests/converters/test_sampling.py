@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from blrinfer.converters.calibration import sampling
-from blrinfer.converters.calibration.decoding import REPLAYED_TYPES
 from blrinfer.converters.config import Config
 from blrinfer.converters.context import repeatably
+from blrinfer.models.generation.graphs import REPLAYED_TYPES
 from blrinfer.models.streaming import StreamedModel
 from tests import tiny
 from tests.models.test_graphs import Recording, record_graphs

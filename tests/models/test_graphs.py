@@ -32,16 +32,18 @@ class Recording(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         assert operator is not torch.ops.aten._local_scalar_dense.default, "the step waits for the device"
         result = operator(*args, **(kwargs or {}))
-        if not operator.is_view:
+        if not operator.is_view and torch.Tag.inplace_view not in operator.tags:
             self.calls.append((operator, args, kwargs or {}, result))
         return result
 
+    @torch.no_grad()
     def replay(self):
         Recording.replays += 1
         # Recording has run the step once already, which a capture does not.
         for operator, args, kwargs, result in [] if self.just_recorded else self.calls:
             for old, new in zip(tree_leaves(result), tree_leaves(operator(*args, **kwargs)), strict=True):
-                old.copy_(new)
+                if old is not None:  # as a gradient that is not wanted is
+                    old.copy_(new)
         self.just_recorded = False
 
 

@@ -9,17 +9,15 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.cache_utils import DynamicLayer, StaticCache
 
-from blrinfer.compat import attention_implementation, using_attention
+from blrinfer.compat import using_attention
 from blrinfer.converters.context import deterministic_mode
 from blrinfer.errors import BlrinferError, option
-from blrinfer.models.generation.graphs import replaying, static_cache
+from blrinfer.models.generation.graphs import known_to_replay, replaying, static_cache
 from blrinfer.models.layers import cache_keyword
 
 # From a batch's new tokens, and whether they begin its texts, to the next token's logits.
 Step = Callable[[Tensor, bool], Tensor]
 
-# Those whose step is tested never to wait for the device, which a capture cannot do.
-REPLAYED_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "phi3", "gpt_neox", "gpt2")
 _MOST_REPLAYED = 256  # texts. A larger batch keeps the GPU busy, and a graph would read all of the cache at each step
 _ATTENTION = "blrinfer_one_token"
 
@@ -93,10 +91,9 @@ def _replayed(model: Any, cache: StaticCache, size: int) -> Iterator[Step]:
 
 def stepper(model: Any, size: int, length: int) -> AbstractContextManager[Step]:
     """Return the step for batches of up to `size` texts, which grow to `length` tokens."""
-    known = model.config.model_type in REPLAYED_TYPES and type(model).__module__.startswith("transformers.")
     # A block that is read at each call has a forward of its own.
     whole = not any("forward" in vars(module) for module in model.modules())
-    suits = known and whole and size <= _MOST_REPLAYED and attention_implementation(model.config) == "sdpa"
+    suits = whole and size <= _MOST_REPLAYED and known_to_replay(model, length)
     if suits and (cache := static_cache(model, length)) is not None:
         return _replayed(model, cache, size)
     return nullcontext(_called(model, length))

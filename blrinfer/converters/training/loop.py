@@ -57,8 +57,8 @@ def train(
 ) -> bool:
     """Train the tiles with Adam, and write back those with the least validation loss. Return whether it ever fell.
 
-    `loss` returns this process's part of a batch's loss, whole or as terms that are computed one after another. The
-    processes add their gradients.
+    `loss` returns this process's part of a batch's loss, whole or as terms that are computed one after another. It
+    may instead add to the gradients itself, and give no terms. The processes add their gradients.
     """
     changes, steps = [change for change in tiles.parameters() if change.numel()], len(plan.batches)
     # Adam gets no floor under the gradients' size: in whitened coordinates they have no usual one.

@@ -19,6 +19,19 @@ def _rows(*sides: Tensor) -> Iterator[tuple[Tensor, ...]]:
     return zip(*(side.flatten(0, -2).split(ROWS_AT_ONCE) for side in sides), strict=True)
 
 
+class _WithGradient(torch.autograd.Function):
+    """A scalar whose gradient with respect to `values` is the given one. Its own value means nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, gradient: Tensor) -> Tensor:
+        ctx.save_for_backward(gradient)
+        return values.new_zeros((), dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor, None]:
+        return ctx.saved_tensors[0] * scale, None
+
+
 class Objective:
     """KL(teacher || student) for a model that predicts tokens, and half the squared error for any other.
 
@@ -62,14 +75,17 @@ class Objective:
         return total / self.sample_size
 
     def loss(self, outputs: list[Tensor], wanted: list[Tensor]) -> Tensor:
-        """Return a scalar with the gradient of `divergence`. Autograd would keep four float32 copies of the logits."""
+        """Return a scalar with the gradient of `divergence`. Autograd would keep four float32 copies of the logits.
+
+        This keeps one in their own type, for which it may overwrite the `wanted` ones.
+        """
         if not self._has_logits:
             return self.divergence(outputs, wanted)
         ((logits, target),) = self._pairs(outputs, wanted)
-        gradient = logits.new_empty(logits.shape)
+        gradient = target.to(logits.dtype).contiguous()
         for ours, theirs, out in _rows(logits.detach(), target, gradient):
             torch.sub(ours.softmax(-1, dtype=torch.float32), theirs.softmax(-1, dtype=torch.float32), out=out)
-        return (logits * gradient).sum(dtype=torch.float32) / self.sample_size
+        return _WithGradient.apply(logits, gradient) / self.sample_size
 
     def probe(self, outputs: list[Tensor], number: int) -> None:
         """Run the backward pass of one training sample, with gradients whose second moment is the loss's curvature."""

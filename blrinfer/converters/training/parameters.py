@@ -164,7 +164,7 @@ class TrainableTiles(Trainable):
 
     def forward(self) -> dict[str, Tensor]:
         """Return each layer's weight, [out, in]."""
-        call = partial(checkpoint, use_reentrant=False) if self._recompute else operator.call
+        call = partial(checkpoint, use_reentrant=False, preserve_rng_state=False) if self._recompute else operator.call
         tiles = (tile for batch in self.batches for tile in call(batch))
         placed = dict(zip(self._members, tiles, strict=True))
         whole = {layer: w for batch in self.blasts for layer, w in zip(batch.layers, batch(), strict=True)}

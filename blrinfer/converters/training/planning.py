@@ -65,7 +65,9 @@ def _text_plans(model: Any, teacher: Any, config: Any, method: str, device: torc
     halves = dict.fromkeys(-(-config.batch_size // 2**n) for n in range(config.batch_size.bit_length() + 1))
     for checkpointing, windows in [(config.gradient_checkpointing, config.batch_size), *((True, n) for n in halves)]:
         kept = min(2, size.blocks) if checkpointing else size.blocks
-        a_token = 3 * size.vocabulary + size.blocks * size.hidden + kept * (4 * size.widest + 16 * size.hidden)
+        logits, activations = 3 * size.vocabulary, kept * (4 * size.widest + 16 * size.hidden)
+        # The logits are gone by the time that a block runs again.
+        a_token = size.blocks * size.hidden + (max(logits, activations) if checkpointing else logits + activations)
         working = windows * config.seq_len * a_token * size.itemsize + corrected * kept * size.block_bytes
         for blocks in (dense.blocks, 1):
             needed = LIBRARY_BYTES + _MARGIN * (fixed + working + blocks * dense.block_bytes)

@@ -40,7 +40,8 @@ def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any
         args = (differentiable(args[0]), *args[1:])
     elif "hidden_states" in kwargs:
         kwargs["hidden_states"] = differentiable(kwargs["hidden_states"])
-    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+    # A student draws no random numbers, and a CUDA graph could not save their state.
+    return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
 
 
 class Student(ABC):

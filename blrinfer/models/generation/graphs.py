@@ -21,6 +21,8 @@ from blrinfer.models.experts import SplitExperts
 from blrinfer.models.layers import cache_keyword
 from blrinfer.models.patching import OwnMethods, shallow_copy
 
+# Those that the converter captures unasked. Their passes are tested never to wait for the device.
+REPLAYED_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gemma", "phi3", "gpt_neox", "gpt2")
 _ONE_CAPTURE = threading.RLock()  # a capture fails if another thread uses the GPU meanwhile
 _DEFAULT_NEW_TOKENS = 20  # transformers'
 # With these, `generate` has a cache or passes of its own, or keeps outputs that a replay would overwrite.
@@ -63,13 +65,19 @@ def obstacle(model: Any, length: int) -> str | None:
     return None
 
 
+def known_to_replay(model: Any, length: int) -> bool:
+    """Return whether the model is of a tested type, and its attention is SDPA over all of this many tokens."""
+    known = model.config.model_type in REPLAYED_TYPES and type(model).__module__.startswith("transformers.")
+    return known and attention_implementation(model.config) == "sdpa" and not obstacle(model, length)
+
+
 def static_cache(model: Any, length: int) -> StaticCache | None:
     """Return a KV cache with which the model's decode step can be captured, or None if it cannot be."""
     return None if obstacle(model, length) else _new_cache(model, length)
 
 
 @cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+def capture_stream(device: torch.device) -> torch.cuda.Stream:
     """Return the one capture stream of a device. cuBLAS keeps a workspace for each stream that it has seen."""
     return torch.cuda.Stream(device)
 
@@ -103,7 +111,7 @@ def replaying(forward: Callable[..., Any]) -> Callable[..., Any]:
         shapes = [tensor.shape for tensor in _tensors(arguments)]
         if captured is None and shapes == last and arguments["input_ids"].shape[1] == 1:
             static = _cloned(arguments)
-            with torch.cuda.graph(graph, stream=_capture_stream(arguments["input_ids"].device)):
+            with torch.cuda.graph(graph, stream=capture_stream(arguments["input_ids"].device)):
                 output = forward(**static)
             captured, inputs = shapes, _tensors(static)
         last = shapes
