@@ -28,7 +28,7 @@ def options(request, text_file, monkeypatch):
         monkeypatch.setattr(torch.cuda, "synchronize", tuple)
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "no" if request.param == "cpu" else "bf16")
     monkeypatch.setattr(distillation, "_VALIDATIONS", 2)
-    text = {"calibration": text_file, "tokenizer": tiny.tokenizer(), "samples": 0, "seq_len": 16}
+    text = {"calibration": text_file, "tokenizer": tiny.tokenizer(), "samples": 0, "seq_len": 15}
     return text | {"steps": STEPS, "batch_size": 16 * PASSES, "device": request.param, "progress": False}
 
 
