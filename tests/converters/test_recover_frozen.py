@@ -2,6 +2,7 @@
 
 import re
 from itertools import count
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from torch.amp import GradScaler
 import blrinfer
 from blrinfer.converters.config import RecoveryConfig
 from blrinfer.converters.exporting import export
-from blrinfer.converters.training import distillation, loop, planning, recovery
+from blrinfer.converters.training import distillation, loop, planning, recovery, students
 from blrinfer.converters.training.planning import RecoveryPlan, plan_recovery
 from blrinfer.distributed import SINGLE_PROCESS
 from blrinfer.formats.codecs import FLOAT
@@ -58,7 +59,8 @@ def test_every_stored_kind_comes_closer_in_the_same_bytes(kind, quick, tmp_path)
     export(FOLDER / kind, tmp_path / "dense", False)
     teacher, model = rescaled(blrinfer.load(tmp_path / "dense", dtype=torch.float32)), blrinfer.load(FOLDER / kind)
     old = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    blrinfer.recover(model, teacher, **quick).save_pretrained(tmp_path / "out")
+    # Fewer steps would move a norm by less than bfloat16 resolves.
+    blrinfer.recover(model, teacher, **quick | {"steps": 12}).save_pretrained(tmp_path / "out")
     torch.testing.assert_close(model.state_dict(), old, rtol=0, atol=0)
     assert "recoveries" not in model.config.quantization_config.report
 
@@ -86,7 +88,7 @@ def test_a_plan_changes_the_memory_and_not_the_result(quick, monkeypatch):
 
     monkeypatch.setattr(StreamedModel, "on", noting)
     monkeypatch.setattr(distillation, "_AHEAD_BYTES", 2**16)
-    monkeypatch.setattr(recovery, "plan_recovery", lambda *_: RecoveryPlan("frozen", 0, True, 3, False))
+    monkeypatch.setattr(recovery, "plan_recovery", lambda *_: RecoveryPlan("frozen", 0, True, 3, False, rank=64))
     small = blrinfer.recover(model, teacher, **quick)
     assert read and not any(read)
     start, whole, small = map(tiny.logits, (model, whole, small))
@@ -145,7 +147,24 @@ def test_models_of_billions_of_weights_get_a_plan_for_a_small_card(shape, storag
     config, memory = RecoveryConfig(seq_len=1024, batch_size=8), MemoryBudget(HOST, cap * 2**30, True)
     plan = plan_recovery(model, teacher, config, memory, SINGLE_PROCESS, True)
     assert (plan.method, plan.resident_teacher, plan.teacher_samples) == ("frozen", resident, shape[0] == 2048)
+    assert plan.rank == 64
     assert tensor_bytes(model) + resident * tensor_bytes(teacher) < plan.bytes <= memory.bytes
+
+
+def test_the_rank_is_the_highest_that_fits_and_a_resumed_run_keeps_it(quick, tmp_path, monkeypatch, capsys):
+    model, teacher, options = tiny.compressed(), rescaled(tiny.model()), quick | {"progress": True}
+    monkeypatch.setattr(planning, "_BYTES_A_CHANGE", 10**4)
+    short = 0.75 * planning._student_bytes(model, "frozen", 64)
+    straight = blrinfer.recover(model, teacher, **options, max_gpu_memory=int(short))
+    assert "corrections of rank 32" in capsys.readouterr().err
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(students.FrozenStudent, "stored", Mock(side_effect=KeyboardInterrupt))
+        blrinfer.recover(model, teacher, **options, max_gpu_memory=int(short), scratch_dir=tmp_path)
+    resumed = blrinfer.recover(model, teacher, **options, max_gpu_memory=int(2 * short), scratch_dir=tmp_path)
+    assert "Going on" in capsys.readouterr().err
+    torch.testing.assert_close(resumed.state_dict(), straight.state_dict(), rtol=0, atol=0)
+    blrinfer.recover(model, teacher, **options, max_gpu_memory=int(2 * short))
+    assert "corrections of rank 64" in capsys.readouterr().err
 
 
 def test_a_kill_at_every_step_gives_the_result_of_no_kill(quick, tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ from blrinfer.converters.training.updates import ROUNDS, LowRankUpdates
 from blrinfer.distributed import SINGLE_PROCESS
 
 SHAPES = [(70, 300), (5, 9), (200, 64)]
+RANK = 48
 
 
 def correlated(size):
@@ -16,7 +17,7 @@ def correlated(size):
 
 def measured(roots, samples=40):
     """Return updates that have seen gradients with these roots of their rows' and their columns' moments."""
-    updates = LowRankUpdates([(len(rows), len(columns)) for rows, columns in roots])
+    updates = LowRankUpdates([(len(rows), len(columns)) for rows, columns in roots], RANK)
     for turn in range(ROUNDS):
         for number, (rows, columns) in list(enumerate(roots)) * samples:
             updates.note(number, rows @ torch.randn(rows.shape[1], columns.shape[1]) @ columns.T)
@@ -26,7 +27,8 @@ def measured(roots, samples=40):
 
 
 def after_a_random_step(updates):
-    updates.sides.normal_()
+    for left in updates._split(updates.sides)[::2]:
+        left.normal_()
     updates.refresh(torch.float32)
     return updates
 
@@ -38,7 +40,7 @@ def test_they_start_at_zero_and_each_step_costs_about_its_unit():
     assert not any(updates.product(number).any() for number in range(len(roots)))
     after_a_random_step(updates)
     for number, (rows, columns) in enumerate(roots):
-        cost = (rows.T @ updates.product(number) @ columns).square().sum() / (32 * len(rows))
+        cost = (rows.T @ updates.product(number) @ columns).square().sum() / (RANK * len(rows))
         assert 0.2 < cost < 2
 
 
@@ -48,7 +50,7 @@ def test_no_direction_takes_most_of_a_step():
     rows, columns = torch.eye(200), correlated(300)
     update = after_a_random_step(measured([(rows, columns)])).product(0)
     costs = torch.linalg.svdvals(update @ columns).square()
-    assert costs[:3].sum() < 0.3 * costs.sum() and costs[32] < 1e-8 * costs[0]
+    assert costs[:3].sum() < 0.3 * costs.sum() and costs[RANK] < 1e-8 * costs[0]
 
 
 @torch.no_grad()

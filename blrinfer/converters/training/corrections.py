@@ -104,7 +104,7 @@ def _factor_matrices(layout: Layout) -> dict[str, list[Shape]]:
 class Corrections(Trainable):
     """The changes to one model, made on the default device. `names` has the tensors that each of them changes."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, rank: int) -> None:
         super().__init__()
         found: dict[Hashable, tuple[_Change, list[str]]] = {}
         targets, shapes = set(target_layers(model).values()), list[Shape]()
@@ -127,7 +127,7 @@ class Corrections(Trainable):
                     found[key][1].append(f"{path}.{name}".removeprefix("."))
         self.changes: Any = nn.ModuleList(change for change, _ in found.values())
         self.names = [names for _, names in found.values()]
-        self.updates = LowRankUpdates(shapes)
+        self.updates = LowRankUpdates(shapes, rank)
 
     def attach(self, model: nn.Module) -> None:
         """Make a copy of the model compute each changed tensor when it uses it, so that none of them is kept."""

@@ -9,6 +9,7 @@ import torch
 
 from blrinfer.converters.config import RECOVERY_METHODS, RecoveryConfig
 from blrinfer.converters.training.corrections import Corrections
+from blrinfer.converters.training.updates import RANKS
 from blrinfer.distributed import ProcessGroup
 from blrinfer.errors import BlrinferError, option
 from blrinfer.eval.perplexity import least_bytes
@@ -32,6 +33,7 @@ class RecoveryPlan(NamedTuple):
     windows_at_once: int = 1  # a step adds up the gradients of as many passes as its batch needs
     resident_teacher: bool = True
     teacher_samples: bool = True  # otherwise the compressed model writes the text
+    rank: int = RANKS[-1]  # of the corrections, if the method is `frozen`
 
 
 def _methods(model: Any, asked: str) -> list[str]:
@@ -43,20 +45,22 @@ def _methods(model: Any, asked: str) -> list[str]:
     return [asked] if asked != "auto" else ["frozen"] if searched or rounded else list(RECOVERY_METHODS)
 
 
-def _student_bytes(model: Any, method: str) -> int:
+def _student_bytes(model: Any, method: str, rank: int) -> int:
     """Return what a student takes beside its own weights and its activations."""
     weights = [math.prod(shape_of(layer)) for layer in target_layers(model).values()]
     if method == "tiles":
         return _BYTES_A_WEIGHT * sum(weights)
     with torch.device("meta"):
-        changes = sum(change.numel() for change in Corrections(model).parameters())
+        changes = sum(change.numel() for change in Corrections(model, rank).parameters())
     return _BYTES_A_CHANGE * changes + 4 * _LAYER_COPIES * max(weights)
 
 
-def _text_plans(model: Any, teacher: Any, config: Any, method: str, device: torch.device) -> Iterator[RecoveryPlan]:
-    """Yield a language model's plans, from the quickest to the smallest."""
+def _text_plans(
+    model: Any, teacher: Any, config: Any, method: str, rank: int, device: torch.device
+) -> Iterator[RecoveryPlan]:
+    """Yield a language model's plans."""
     size, dense = footprint(model, device), footprint(teacher, device)
-    student = _student_bytes(model, method) + (4 * size.end_bytes if method == "tiles" else size.bytes)
+    student = _student_bytes(model, method, rank) + (4 * size.end_bytes if method == "tiles" else size.bytes)
     if isinstance(model.get_output_embeddings(), QuantizedHead):  # whose decoded rows stay for the backward pass
         student += size.vocabulary * size.hidden * size.itemsize
     fixed = student + dense.end_bytes + 12 * min(config.seq_len, ROWS_AT_ONCE) * size.vocabulary
@@ -72,19 +76,32 @@ def _text_plans(model: Any, teacher: Any, config: Any, method: str, device: torc
         for blocks in (dense.blocks, 1):
             needed = LIBRARY_BYTES + _MARGIN * (fixed + working + blocks * dense.block_bytes)
             needed = max(needed, least_bytes([size, dense], config.seq_len))
-            yield RecoveryPlan(method, needed, checkpointing, windows, blocks == dense.blocks)
+            yield RecoveryPlan(method, needed, checkpointing, windows, blocks == dense.blocks, rank=rank)
+
+
+def _slowness(plan: RecoveryPlan) -> tuple[float, bool]:
+    """Order one method's plans. Reading the teacher, which also rules out a CUDA graph, about doubles a step's time."""
+    return (1 if plan.resident_teacher else 2) / plan.windows_at_once, not plan.resident_teacher
 
 
 def plan_recovery(
-    model: Any, teacher: Any, config: RecoveryConfig, memory: MemoryBudget, processes: ProcessGroup, on_text: bool
+    model: Any,
+    teacher: Any,
+    config: RecoveryConfig,
+    memory: MemoryBudget,
+    processes: ProcessGroup,
+    on_text: bool,
+    saved_rank: int | None = None,
 ) -> RecoveryPlan:
     """Return the first plan that fits in every process, or refuse. Only a language model's activations are counted."""
     plans, both = list[RecoveryPlan](), LIBRARY_BYTES + tensor_bytes(model) + tensor_bytes(teacher)
     for method in _methods(model, config.method):
-        if on_text:
-            plans += _text_plans(model, teacher, config, method, memory.device)
-        else:
-            plans.append(RecoveryPlan(method, both + _student_bytes(model, method), config.gradient_checkpointing))
+        for rank in [saved_rank] if saved_rank else RANKS if method == "frozen" else RANKS[-1:]:
+            if on_text:
+                plans += sorted(_text_plans(model, teacher, config, method, rank, memory.device), key=_slowness)
+            else:
+                needed = both + _student_bytes(model, method, rank)
+                plans.append(RecoveryPlan(method, needed, config.gradient_checkpointing, rank=rank))
     memory = memory._replace(bytes=min(processes.all_gather(memory.bytes)))
     least = min(plans, key=lambda plan: plan.bytes)
     memory.require(least.bytes, "recovering this model", f"; a smaller {option('seq_len')} needs less" * on_text)

@@ -114,9 +114,9 @@ class Recovery:
                 warnings.warn(f"without {option('images')}, the vision tower is not trained", stacklevel=2)
         self._plan(config.method)
 
-    def _plan(self, method: str) -> RecoveryPlan:
+    def _plan(self, method: str, rank: int | None = None) -> RecoveryPlan:
         config = replace(self.config, method=method)
-        return plan_recovery(self.model, self._meta, config, self.memory, self.processes, self._on_text)
+        return plan_recovery(self.model, self._meta, config, self.memory, self.processes, self._on_text, rank)
 
     def identity(self, source: Any) -> dict[str, Any]:
         """Return all that must be the same for a run to resume from another. `source` is the model or its folder."""
@@ -136,8 +136,8 @@ class Recovery:
                 teacher = StreamedModel.of(self._teacher)
             else:
                 teacher = stack.enter_context(open_streamed(self._teacher, scratch.folder))
-            # A saved state is of one method, and the free memory may have changed since.
-            plan = self._plan(scratch.load("method")[0] if scratch.done(STATE) else self.config.method)
+            # A saved state is of one method and rank, and the free memory may have changed since.
+            plan = self._plan(*scratch.load("method")) if scratch.done(STATE) else self._plan(self.config.method)
             run = Run(self.memory, self.processes, scratch, progress)
             start_backward_thread(run.device)
             result, record = repeatably(run.device, lambda: self._recovered(run, teacher, plan))
@@ -184,7 +184,7 @@ class Recovery:
     def _recovered(self, run: Run, teacher: StreamedModel, plan: RecoveryPlan) -> tuple[Any, dict[str, Any]]:
         """Return a copy of the better of the model and its trained form, and the record's figures."""
         config, precision, kind = self.config, self._precision(), STUDENTS[plan.method]
-        run.say(f"The method is {plan.method}, which trains {kind.TRAINS}")
+        run.say(f"The method is {plan.method}, which trains {kind.TRAINS.format(rank=plan.rank)}")
         # Each window is seen about twice: sampling one costs about as much as training on it.
         wanted = -(-config.steps * config.batch_size * run.processes.size // 2)
         if self._on_text:
@@ -206,8 +206,8 @@ class Recovery:
         with explained("the model cannot be compared with its teacher"):
             before = measure(self.model)
         objective = Objective(self.task, trained, run.device, plan.windows_at_once)
-        run.scratch.save("method", [plan.method])
-        student = kind(run, self.model, objective, precision, plan.checkpointing, probes)
+        run.scratch.save("method", [plan.method, plan.rank])
+        student = kind(run, self.model, objective, precision, plan, probes)
         at_once = math.gcd(config.batch_size, plan.windows_at_once)
         fell = distil(student, Teacher(teacher, objective, plan.resident_teacher, at_once), config)
         result = student.stored() if fell else None

@@ -21,6 +21,7 @@ from blrinfer.converters.methods.whitening import damped, submatrix, tile_whiten
 from blrinfer.converters.training.corrections import Corrections
 from blrinfer.converters.training.objective import Objective
 from blrinfer.converters.training.parameters import TrainableTiles
+from blrinfer.converters.training.planning import RecoveryPlan
 from blrinfer.converters.training.updates import ROUNDS
 from blrinfer.formats.blast import Blast, BlastLayout
 from blrinfer.formats.grid import Grid, Tiling
@@ -32,6 +33,7 @@ from blrinfer.models.tracing import differentiable
 
 _FROZEN_PROBES = 32  # samples, at most
 _FROZEN_STEP = 4.0
+_STEP_WITH_UPDATES = 2.64  # smaller, since both sides of a low-rank update move
 
 
 def _checkpointed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -51,14 +53,14 @@ class Student(ABC):
     changes: Any
 
     def __init__(
-        self, run: Run, source: Any, objective: Objective, precision: torch.dtype, checkpointing: bool, probes: int
+        self, run: Run, source: Any, objective: Objective, precision: torch.dtype, plan: RecoveryPlan, probes: int
     ) -> None:
         """`precision` is that of mixed precision, and `probes` samples give the statistics that scale the steps."""
         self.run, self.source, self.objective, self._precision = run, source, objective, precision
-        self.model = self._copy().eval().requires_grad_(False)
+        self._plan, self.model = plan, self._copy().eval().requires_grad_(False)
         self._stored_dtype = next(own.dtype for own in self.model.parameters() if own.is_floating_point())
         self.dtype = self._stored_dtype if precision == torch.float32 else precision  # that it computes in
-        for tower in find_towers(self.model).values() if checkpointing else ():
+        for tower in find_towers(self.model).values() if plan.checkpointing else ():
             for block in tower:
                 block.forward = partial(_checkpointed, block.forward)
         self._prepare(probes)
@@ -102,7 +104,7 @@ class Student(ABC):
 class FrozenStudent(Student):
     """The compressed layers run as they are stored, so no dense copy of them is ever held."""
 
-    TRAINS = "scales, norms, biases and small corrections of floating-point factors"
+    TRAINS = "scales, norms, biases and corrections of rank {rank} to floating-point factors"
 
     def _copy(self) -> Any:
         streamed = StreamedModel.of(self.source)
@@ -110,7 +112,7 @@ class FrozenStudent(Student):
 
     def _prepare(self, probes: int) -> None:
         with self.run.device:
-            self.changes = Corrections(self.source)
+            self.changes = Corrections(self.source, self._plan.rank)
         self.changes.attach(self.model)
         numbers, self._rows = self._spread(min(probes, _FROZEN_PROBES)), 0
         generator = torch.Generator().manual_seed(self.objective.task.config.seed)
@@ -120,7 +122,7 @@ class FrozenStudent(Student):
 
     def step_size(self, divergence: float) -> float:
         self.changes.set_units(self.source, self.run.processes, self._rows, divergence)
-        return _FROZEN_STEP
+        return _STEP_WITH_UPDATES if self.changes.updates.moving else _FROZEN_STEP
 
     def outputs(self, batch: Any) -> list[Tensor]:
         self.changes.updates.refresh(self._precision)

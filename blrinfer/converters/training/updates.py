@@ -15,7 +15,9 @@ from torch import Tensor, nn
 from blrinfer.distributed import ProcessGroup
 
 ROUNDS = 3  # of measuring: the first gives the diagonal, and each other one is a step of the iteration
-_RANK, _CHUNK = 32, 64
+RANKS = (64, 32)  # a recovery takes the first that fits
+_DIRECTIONS, _CHUNK = 32, 64
+_RIGHT_PACE = 3  # of a right side's steps, which turn it from its random start. Ten times is too noisy for a deep model
 _DAMPING = 0.1  # of a diagonal's median
 _SHRINKAGE = 0.2  # of a moment towards its diagonal
 _GAIN = 1.4  # exact eigenvectors, with no shrinkage, give steps this much larger on SmolLM2-135M
@@ -34,21 +36,21 @@ class LowRankUpdates(nn.Module):
 
     owners: Tensor  # [chunks]: the number of each one's side
     units: Tensor  # [chunks, rows, 1]
-    basis: Tensor  # [chunks, rows, rank]: the leading eigenvectors
+    basis: Tensor  # [chunks, rows, directions]: the leading eigenvectors
 
-    def __init__(self, shapes: Sequence[tuple[int, ...]]) -> None:
+    def __init__(self, shapes: Sequence[tuple[int, ...]], rank: int) -> None:
         super().__init__()
         self._sizes = [size for shape in shapes for size in shape]
         self._cuts = [rows for size in self._sizes for rows in (size, -size % _CHUNK)]
         owners = [side for side, size in enumerate(self._sizes) for _ in range(0, size, _CHUNK)]
-        self.moving = _RANK * sum(self._sizes[::2])  # only the left sides' values move at first
-        self.sides = nn.Parameter(torch.zeros(len(owners), _CHUNK, _RANK))
+        self.moving = rank * sum(self._sizes[::2])  # only the left sides' values move at first
+        self.sides = nn.Parameter(torch.zeros(len(owners), _CHUNK, rank))
         self.register_buffer("owners", torch.tensor(owners, dtype=torch.long))
         self.register_buffer("units", torch.zeros(len(owners), _CHUNK, 1))
-        self.register_buffer("basis", torch.zeros_like(self.sides))
+        self.register_buffer("basis", torch.zeros(len(owners), _CHUNK, _DIRECTIONS))
         self._fisher = torch.zeros_like(self.units)
         self._factors: Sequence[Tensor] = ()
-        self._shares = torch.zeros(len(self._sizes), 1, _RANK)  # eigenvalues, divided by their moment's trace
+        self._shares = torch.zeros(len(self._sizes), 1, _DIRECTIONS)  # eigenvalues, divided by their moment's trace
         self._start_round()
 
     def _split(self, values: Tensor) -> Sequence[Tensor]:
@@ -78,7 +80,8 @@ class LowRankUpdates(nn.Module):
         squares, products = map(processes.all_reduce, self._sums)
         self._fisher += squares
         if generator:
-            self.basis.copy_(self.sides.copy_(torch.randn(self.sides.shape, generator=generator)))
+            self.sides.copy_(torch.randn(self.sides.shape, generator=generator))
+            self.basis.copy_(self.sides[..., :_DIRECTIONS])
         else:
             self._iterate(*(own.nan_to_num(0, 0, 0) for own in (self.units**2 * squares, self.units * products)))
         for units, fisher in zip(self._split(self.units), self._split(self._fisher), strict=True):
@@ -108,8 +111,9 @@ class LowRankUpdates(nn.Module):
             units[::2], units[1::2], fishers[1::2], sides[::2], limits, strict=True
         ):
             rows.copy_((_GAIN * error * rows).minimum(limit))
-            columns.mul_(fisher.nan_to_num(0, 0, 0).mean().sqrt())
+            columns.mul_(_RIGHT_PACE * fisher.nan_to_num(0, 0, 0).mean().sqrt())
             left.zero_()
+        self.sides.detach().div_(_RIGHT_PACE)
 
     def refresh(self, dtype: torch.dtype) -> None:
         """Work out the factors, in that type, for the products of one pass."""
