@@ -22,7 +22,7 @@ class ReplayedPass:
     """The gradients of a `loss` that runs these `models`, for batches of tokens of one shape."""
 
     def __init__(self, loss: Callable[[Tensor], Tensor], models: Sequence[Any], parameters: Sequence[Tensor]) -> None:
-        self._loss, self._models, self._parameters = loss, models, parameters
+        self._loss, self._models, self._trained = loss, models, parameters
         self._device, self._warm = models[0].device, False
         self._captured: tuple[torch.cuda.CUDAGraph, Tensor, Sequence[Tensor]] | None = None
         AttentionInterface.register(_ATTENTION, AttentionInterface()["sdpa"])
@@ -31,7 +31,7 @@ class ReplayedPass:
         with ExitStack() as stack:
             for model in self._models:
                 stack.enter_context(using_attention(model.config, _ATTENTION))
-            return torch.autograd.grad(self._loss(batch), self._parameters, materialize_grads=True)
+            return torch.autograd.grad(self._loss(batch), self._trained, materialize_grads=True)
 
     def _capture(self, batch: Tensor) -> tuple[torch.cuda.CUDAGraph, Tensor, Sequence[Tensor]]:
         graph, stream = torch.cuda.CUDAGraph(), capture_stream(self._device)
@@ -51,7 +51,7 @@ class ReplayedPass:
             graph, tokens, gradients = self._captured
             tokens.copy_(batch)
             graph.replay()
-        for parameter, gradient in zip(self._parameters, gradients, strict=True):
+        for parameter, gradient in zip(self._trained, gradients, strict=True):
             # Fused Adam needs the parameter's strides, which the gradient may lack.
             parameter.grad = (torch.zeros_like(parameter) if parameter.grad is None else parameter.grad).add_(gradient)
 
